@@ -1,0 +1,1 @@
+"""The values that plugins and targets exchange: frozen, and checked when built."""

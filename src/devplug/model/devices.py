@@ -1,0 +1,143 @@
+"""What discovery reports."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from types import MappingProxyType
+
+from devplug.model.edits import NO_EDITS, Edits
+from devplug.model.frozen import mapping, nothing, put, sequence
+from devplug.model.names import check_id, check_resource, check_text
+
+MAX_IDS = 100_000
+POLICIES = ("packed", "spread", "linked")
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """One thing that a container can be given.
+
+    It is offered under its `id`; a shared device is offered under each of its `replica_ids`
+    instead. `numa` is a node, several nodes, or None; a negative one, as in sysfs, is unknown.
+    """
+
+    id: str
+    _: KW_ONLY
+    healthy: bool = True
+    reason: str = ""
+    numa: int | Sequence[int] | None = None
+    parent: str | None = None
+    attributes: Mapping[str, str | int | bool] = field(default_factory=nothing, hash=False)
+    edits: Edits = NO_EDITS
+    replica_ids: Sequence[str] = ()
+    busy: bool = False
+
+    def __post_init__(self) -> None:
+        check_id(self.id)
+        check_text("reason", self.reason)
+        _check_edits(self.edits)
+        if not isinstance(self.healthy, bool) or not isinstance(self.busy, bool):
+            raise TypeError(f"healthy and busy of device {self.id!r} must be True or False")
+        if self.parent is not None:
+            check_text("parent", self.parent)
+        if self.numa is not None:
+            given = [self.numa] if isinstance(self.numa, int) else self.numa
+            nodes = sorted({node for node in sequence("numa", given, int) if node >= 0})
+            if nodes and nodes[-1] >= 1024:
+                raise ValueError(f"numa of device {self.id!r} must be below 1024, as in Linux")
+            put(self, "numa", nodes[0] if len(nodes) == 1 else tuple(nodes) or None)
+        if self.replica_ids != ():
+            replicas = sequence("replica_ids", self.replica_ids, str)
+            put(self, "replica_ids", tuple(map(check_id, replicas)))
+        put(self, "attributes", mapping("attributes", self.attributes))
+        for name, value in self.attributes.items():
+            check_text("an attribute's name", name)
+            if not isinstance(value, str | int):
+                raise TypeError(f"attribute {name!r} must be a str, int or bool, not {value!r}")
+
+    @property
+    def ids(self) -> Sequence[str]:
+        """The IDs under which the device is offered."""
+        return self.replica_ids or (self.id,)
+
+    @property
+    def numa_nodes(self) -> Sequence[int]:
+        """`numa` as a sequence, empty when unknown."""
+        return (self.numa,) if isinstance(self.numa, int) else self.numa or ()
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """Interchangeable devices, requested by count under one resource name.
+
+    `links` scores pairs of `Device.id` for the "linked" policy: higher is better connected.
+    `by_id` maps each offered ID to its device.
+    """
+
+    resource: str
+    devices: Sequence[Device]
+    _: KW_ONLY
+    policy: str | None = None
+    links: Mapping[tuple[str, str], int] = field(default_factory=nothing, hash=False)
+    edits: Edits = NO_EDITS
+    by_id: Mapping[str, Device] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        check_resource(self.resource)
+        _check_edits(self.edits)
+        put(self, "devices", sequence("devices", self.devices, Device))
+        put(self, "by_id", MappingProxyType(self._index()))
+        put(self, "policy", check_policy(self.policy))
+        put(self, "links", mapping("links", self.links))
+        known = {device.id for device in self.devices} if self.links else set()
+        for pair, score in self.links.items():
+            if not (isinstance(pair, tuple) and len(pair) == len(known.intersection(pair)) == 2):
+                raise ValueError(f"link {pair!r} must be a pair of device IDs of {self.resource}")
+            if not isinstance(score, int) or score < 0:
+                raise ValueError(f"link {pair!r} must have a whole score of 0 or more")
+            if self.links.get((pair[1], pair[0]), score) != score:
+                raise ValueError(f"link {pair!r} must have one score for both directions")
+
+    def _index(self) -> dict[str, Device]:
+        index: dict[str, Device] = {}
+        seen: set[str] = set()
+        for device in self.devices:
+            if device.id in seen:
+                raise ValueError(f"{self.resource} lists device {device.id!r} twice")
+            seen.add(device.id)
+            for offered in device.replica_ids or (device.id,):
+                if offered in index:
+                    raise ValueError(f"{self.resource} offers the ID {offered!r} twice")
+                index[offered] = device
+            if len(index) > MAX_IDS:
+                raise ValueError(
+                    f"{self.resource} offers more than {MAX_IDS:,} IDs; use fewer replicas"
+                )
+        return index
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """Something that discovery left out (of `resource`, if given), and why."""
+
+    id: str
+    reason: str
+    _: KW_ONLY
+    resource: str | None = None
+
+    def __post_init__(self) -> None:
+        check_text("id", self.id)
+        check_text("reason", self.reason)
+        if self.resource is not None:
+            check_resource(self.resource)
+
+
+def check_policy(policy: str | None) -> str | None:
+    name = "spread" if policy == "balanced" else policy or None
+    if name is not None and name not in POLICIES:
+        raise ValueError(f"unknown policy {policy!r}; expected one of {', '.join(POLICIES)}")
+    return name
+
+
+def _check_edits(edits: object) -> None:
+    if not isinstance(edits, Edits):
+        raise TypeError(f"edits must be an Edits value, not {edits!r}")
