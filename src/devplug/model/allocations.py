@@ -66,3 +66,8 @@ class Allocation:
         put(self, "params", mapping("params", self.params))
         put(self, "memo", mapping("memo", self.memo))
         put(self, "accepts", frozenset(self.accepts))
+
+    @property
+    def edits(self) -> Edits:
+        """The pool's and the devices' edits, merged: what `Plugin.allocate` gives by default."""
+        return self.pool_edits.merge(*(device.edits for device in self.devices))

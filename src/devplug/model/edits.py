@@ -100,7 +100,8 @@ class Edits:
             put(self, "mounts", _one_per_path(sequence("mounts", self.mounts, Mount)))
         if self.volumes != ():
             put(self, "volumes", _one_per_path(sequence("volumes", self.volumes, Volume)))
-            _one_per_path((*self.mounts, *self.volumes))
+            placed: tuple[Mount | Volume, ...] = (*self.mounts, *self.volumes)
+            _one_per_path(placed)
         if self.cdi != ():
             names = map(check_cdi_name, sequence("cdi", self.cdi, str))
             put(self, "cdi", tuple(dict.fromkeys(names)))

@@ -1,0 +1,3 @@
+from devplug.cli import main
+
+main()

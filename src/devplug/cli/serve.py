@@ -1,0 +1,37 @@
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from devplug.cli import options
+from devplug.daemon import logs, process
+from devplug.daemon.settings import Settings
+
+
+@click.command("serve")
+@options.config
+@options.plugin
+@click.option("--target", type=click.Choice(["kubelet"]), default="kubelet", help="What to serve.")
+@click.option(
+    "--registration",
+    type=click.Choice(["direct", "watcher"]),
+    default="direct",
+    show_default=True,
+    help="Call the kubelet, or be found by its plugin watcher.",
+)
+@options.root
+@options.kubelet_dir
+@options.state_dir
+@options.hook_timeout
+@click.option("--listen", metavar="[HOST]:PORT", help="Serve /metrics, /healthz and /readyz.")
+@click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
+@click.option("--log-level", type=click.Choice(list(logs.LEVELS)), default="info")
+def command(
+    config: Path | None, references: Sequence[str], log_format: str, log_level: str, **flags: Any
+) -> None:
+    """Run the daemon. Changes to the config file take effect as it runs."""
+    logs.configure(log_format, log_level)
+    file, build = options.sources(config, references)
+    plugins = build(file.document if file else None)
+    process.run(Settings.of(**flags), plugins, process.Reload(file, build) if file else None)

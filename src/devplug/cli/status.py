@@ -1,0 +1,57 @@
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from devplug.cli import options, tables
+from devplug.daemon import defaults
+from devplug.model.errors import Refusal
+
+
+@click.command("status")
+@options.kubelet_dir
+@options.state_dir
+@options.output
+def command(kubelet_dir: str | None, state_dir: str | None, output: str) -> None:
+    """Show the pools, health and owners of this machine's daemons. Exits 1 unless all are ready."""
+    plugin_dir = defaults.path("kubelet_dir", kubelet_dir) / "device-plugins"
+    directories = defaults.status_dirs(plugin_dir, defaults.path("state_dir", state_dir))
+    answers = (_ask(path) for directory in set(directories) for path in _sockets(directory))
+    if not (daemons := sorted(filter(None, answers), key=lambda daemon: daemon["pid"])):
+        raise Refusal(
+            f"no daemon answers in {' or '.join(map(str, directories))}; start one, or give the "
+            "--kubelet-dir and --state-dir that it uses"
+        )
+    if output == "json":
+        click.echo(json.dumps({"daemons": daemons}, indent=2))
+    else:
+        for daemon in daemons:
+            tables.status(daemon)
+    sys.exit(0 if all(daemon["ready"] for daemon in daemons) else 1)
+
+
+def _sockets(directory: Path) -> list[Path]:
+    try:
+        return [path for path in directory.iterdir() if path.match("status-*.sock")]
+    except PermissionError:
+        raise Refusal(f"{directory} is private; run this as the daemon's user") from None
+    except OSError:
+        return []
+
+
+def _ask(path: Path) -> Any:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(10)
+        try:
+            connection.connect(os.fspath(path))
+            connection.sendall(b"GET /status HTTP/1.0\r\n\r\n")
+            answer = b"".join(iter(lambda: connection.recv(1 << 16), b""))
+            return json.loads(answer.partition(b"\r\n\r\n")[2])
+        except (ConnectionRefusedError, FileNotFoundError):  # left by a daemon that was killed
+            return None
+        except (OSError, ValueError) as error:
+            raise Refusal(f"the daemon at {path} does not answer ({error}); see its log") from None

@@ -1,0 +1,95 @@
+"""Reports for people. rich is imported on use, since --help loads every command."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+from devplug.daemon.logs import printable
+from devplug.model.allocations import Owner
+
+Report = dict[str, Any]
+
+
+def devices(found: Report, *, why: bool) -> None:
+    for pool in found["pools"]:
+        _say(f"{pool['resource']}: {pool['healthy']} healthy, {pool['unhealthy']} unhealthy")
+        _table(("ID", "REPLICAS", "HEALTH", "NUMA", "GIVES"), map(_device_row, pool["devices"]))
+    if not found["pools"]:
+        _say("No resource is offered.")
+    if why:
+        _say("Left out:" if found["skipped"] else "Nothing was left out.")
+        _skipped(found["skipped"])
+    elif found["skipped"]:
+        _say(f"{len(found['skipped'])} left out; --why shows the reasons.")
+    for problem in found["problems"]:
+        click.echo(f"devplug: {printable(problem)}", err=True)
+
+
+def status(daemon: Report) -> None:
+    verdict = "ready" if daemon["ready"] else "NOT READY"
+    _say(f"devplug (pid {daemon['pid']}) on the {daemon['target']}: {verdict}")
+    for problem in daemon["problems"]:
+        _say(f"  problem: {problem}")
+    pools = daemon["pools"]
+    _table(("RESOURCE", "PLUGIN", "REGISTERED", "HEALTHY", "UNHEALTHY"), map(_pool_row, pools))
+    _table(
+        ("RESOURCE", "UNHEALTHY", "WHY"),
+        (
+            (pool["resource"], device["id"], device["reason"])
+            for pool in pools
+            for device in pool["devices"]
+            if not device["healthy"]
+        ),
+    )
+    empty = {pool["resource"] for pool in pools if not pool["devices"]}
+    _skipped([one for one in daemon["skipped"] if one["resource"] in empty])
+    _table(("RESOURCE", "IDS", "OWNER", "STATE", "AGE"), map(_holding_row, daemon["allocations"]))
+
+
+def _device_row(device: Report) -> Sequence[object]:
+    gives = (" -> ".join(dict.fromkeys(path.values())) for path in device["paths"])
+    health = "healthy" if device["healthy"] else f"unhealthy: {device['reason']}"
+    numa = ",".join(map(str, device["numa"])) or "-"
+    return device["id"], device["replicas"], health, numa, ", ".join(gives) or "-"
+
+
+def _pool_row(pool: Report) -> Sequence[object]:
+    registered = "yes" if pool["registered"] else "no"
+    return pool["resource"], pool["plugin"], registered, pool["healthy"], pool["unhealthy"]
+
+
+def _holding_row(held: Report) -> Sequence[object]:
+    owner = held["owner"] and Owner(**held["owner"])
+    who = f"{owner} ({owner.container})" if owner else "not known yet"
+    seconds = held["ageSeconds"]
+    units = ((86400, "d"), (3600, "h"), (60, "m"))
+    age = next((f"{seconds // size}{unit}" for size, unit in units if seconds >= 2 * size), None)
+    return held["resource"], " ".join(held["ids"]), who, held["state"], age or f"{seconds}s"
+
+
+def _skipped(skipped: list[Report]) -> None:
+    rows = ((one["resource"] or "-", one["id"], one["reason"]) for one in skipped)
+    _table(("RESOURCE", "LEFT OUT", "WHY"), rows)
+
+
+def _say(text: str) -> None:
+    click.echo(printable(text))
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(
+        *(Column(head, overflow="fold") for head in heads), box=None, padding=(0, 0, 0, 2)
+    )
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))  # Text: never markup
+    if table.row_count:
+        console = Console(width=None if sys.stdout.isatty() else 100_000)  # whole lines for grep
+        with console.capture() as captured:
+            console.print(table)
+        click.echo("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))

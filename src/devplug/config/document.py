@@ -1,0 +1,91 @@
+"""A config file's content, and where each part of it stands."""
+
+import codecs
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from devplug.model.errors import BadInput, ConfigError, KeyPath, show_path
+
+MAX_BYTES = 1024 * 1024  # as for a ConfigMap
+
+_USUAL_KEYS = ("config.yaml", "config.yml", "config.json")
+
+
+@dataclass(frozen=True)
+class Document:
+    source: str
+    data: Any
+    lines: dict[KeyPath, int]
+
+    def describe(self, error: ConfigError, *under: str | int) -> str:
+        """File, line, key path and message."""
+        path = (*under, *error.path)
+        prefixes = (path[:length] for length in range(len(path), -1, -1))
+        line = next((f":{self.lines[one]}" for one in prefixes if one in self.lines), "")
+        return ": ".join(filter(None, (self.source + line, show_path(path), error.message)))
+
+    @contextlib.contextmanager
+    def locating(self, *under: str | int) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            raise BadInput(self.describe(error, *under)) from None
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read the config {path}: {error.strerror}; check the path") from None
+    if len(content) > MAX_BYTES:
+        raise BadInput(
+            f"{path} is larger than 1 MiB, the limit for a config; is it the right file?"
+        )
+    return content
+
+
+def decode(content: bytes, source: str) -> Document:
+    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if utf16 else "utf-8").removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{source}:{line}: not UTF-8 text; save the file as UTF-8") from None
+    return from_text(text, source)
+
+
+def from_text(text: str, source: str, offset: int = 0) -> Document:
+    """A Kubernetes manifest stands for the config in its ConfigMap."""
+    from devplug.config.parser import Unreadable, parse
+
+    try:
+        parsed = parse(text) or [({}, {})]
+    except Unreadable as error:
+        raise BadInput(f"{source}:{error.line + offset}: {error}") from None
+    documents = [
+        Document(source, data, {path: line + offset for path, line in lines.items()})
+        for data, lines in parsed
+    ]
+    maps = [one for one in documents if isinstance(one.data, dict) and _is_config_map(one.data)]
+    if len(maps or documents) > 1:
+        raise BadInput(f"{source} holds {len(maps or documents)} documents; join them into one")
+    return _unwrap(maps[0]) if maps and not offset else documents[0]
+
+
+def _is_config_map(data: dict[str, Any]) -> bool:
+    return data.get("kind") == "ConfigMap"
+
+
+def _unwrap(config_map: Document) -> Document:
+    files = config_map.data.get("data")
+    files = files if isinstance(files, dict) else {}
+    keys = [key for key in _USUAL_KEYS if key in files] or list(files)
+    if len(keys) != 1 or not isinstance(files[keys[0]], str):
+        message = f"expected one file's text, or a config.yaml, not {json.dumps(keys)[:200]}"
+        raise BadInput(config_map.describe(ConfigError(message), "data"))
+    return from_text(files[keys[0]], config_map.source, config_map.lines.get(("data", keys[0]), 1))

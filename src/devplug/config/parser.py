@@ -1,0 +1,121 @@
+"""YAML and JSON to plain values, with line numbers and within limits.
+
+Built from the parser's events, because a loader would finish the whole tree before any limit
+could be checked, and would drop repeated keys and the text of numbers.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from devplug.config.scalars import resolve
+from devplug.model.errors import BadInput, KeyPath
+
+MAX_DEPTH = 32
+MAX_VALUES = 200_000  # an alias counts as all that it stands for
+
+Lines = dict[KeyPath, int]
+
+
+class Unreadable(BadInput):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def parse(text: str) -> list[tuple[Any, Lines]]:
+    """Each document that is not empty, with the line of each key and item."""
+    if text.lstrip().startswith(("{", "[")):
+        text = "\n".join(map(_json_line, text.split("\n")))
+    events = yaml.parse(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    try:
+        return [found for found in _Builder(events).documents() if found[0] is not None]
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        line, column = (mark.line, mark.column) if mark else (0, 0)
+        problem = " ".join(filter(None, (error.problem, error.context)))
+        if "\t" in "".join(text.splitlines()[line : line + 1]):
+            problem += "; indent with spaces, not tabs"
+        raise Unreadable(line + 1, f"not valid YAML at column {column + 1}: {problem}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.encode().count(b"\n", 0, error.position) + 1
+        raise Unreadable(line, "holds a control character; save it as plain text") from None
+
+
+def _json_line(line: str) -> str:
+    """JSON allows tabs, and editors allow whole-line comments in it."""
+    body = line.lstrip(" \t")
+    return "" if body.startswith("//") else " " * (len(line) - len(body)) + body
+
+
+class _Builder:
+    def __init__(self, events: Iterator[Any]) -> None:
+        self._events = events
+        self._anchors: dict[str, tuple[Any, int, int]] = {}  # value, size and height
+        self._lines: Lines = {}
+        self._count = self._deepest = 0
+
+    def documents(self) -> Iterator[tuple[Any, Lines]]:
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                self._lines = {}
+                yield self._value(next(self._events), ()), self._lines
+
+    def _value(self, event: Any, path: KeyPath) -> Any:
+        line = event.start_mark.line + 1
+        self._lines.setdefault(path, line)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise Unreadable(line, f"*{event.anchor} is no anchor; quote text that starts so")
+            value, size, height = self._anchors[event.anchor]
+            self._spend(line, size, len(path) + height)
+            return value
+        before, deepest, self._deepest = self._count, self._deepest, 0
+        self._spend(line, 1, len(path))
+        if isinstance(event, yaml.ScalarEvent):
+            value = resolve(event.value) if event.implicit[0] else event.value
+        elif isinstance(event, yaml.SequenceStartEvent):
+            items = enumerate(self._until(yaml.SequenceEndEvent))
+            value = [self._value(item, (*path, index)) for index, item in items]
+        else:
+            value = self._mapping(path)
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._count - before, self._deepest - len(path)
+        self._deepest = max(self._deepest, deepest)
+        return value
+
+    def _mapping(self, path: KeyPath) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for event in self._until(yaml.MappingEndEvent):
+            line = event.start_mark.line + 1
+            if not isinstance(event, yaml.ScalarEvent):
+                raise Unreadable(line, "a key must be text; is a template left unfilled here?")
+            key = event.value
+            if key in own:
+                first = self._lines[*path, key]
+                raise Unreadable(line, f"{json.dumps(key[:100])} repeats line {first}; keep one")
+            self._lines[*path, key] = line
+            value = self._value(next(self._events), (*path, key))
+            if key != "<<" or not event.implicit[0]:
+                own[key] = value
+                continue
+            for other in value if isinstance(value, list) else [value]:
+                if not isinstance(other, dict):
+                    raise Unreadable(line, "<< takes a mapping, or a list of mappings")
+                merged = other | merged
+        return merged | own
+
+    def _until(self, end: type) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), end):
+            yield event
+
+    def _spend(self, line: int, values: int, depth: int) -> None:
+        self._count += values
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise Unreadable(line, f"nested more than {MAX_DEPTH} levels deep; flatten it")
+        if self._count > MAX_VALUES:
+            raise Unreadable(line, f"more than {MAX_VALUES:,} values, aliases included; use fewer")

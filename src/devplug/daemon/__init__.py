@@ -1,0 +1,1 @@
+"""Puts engine, target, config and endpoints together into one process."""

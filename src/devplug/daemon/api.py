@@ -1,0 +1,45 @@
+"""`devplug.serve`. The daemon is imported on the call, so that `import devplug` stays light."""
+
+import os
+from typing import Literal
+
+from devplug.plugin import Plugin
+
+
+def serve(
+    *plugins: Plugin,
+    target: Literal["kubelet"] = "kubelet",
+    root: str | os.PathLike[str] | None = None,
+    kubelet_dir: str | os.PathLike[str] | None = None,
+    state_dir: str | os.PathLike[str] | None = None,
+    registration: Literal["direct", "watcher"] = "direct",
+    listen: str | None = None,
+    hook_timeout: float = 20.0,
+) -> None:
+    """Serve plugins until SIGTERM or SIGINT. Call it from the main thread.
+
+    The arguments are the flags of `devplug serve`, with the same defaults and variables.
+    """
+    import logging
+
+    from devplug.daemon import logs, process
+    from devplug.daemon.settings import Settings
+    from devplug.model.errors import BadInput
+
+    if not logging.getLogger().handlers:
+        logs.configure("text", "info")
+    try:
+        if not plugins:
+            raise BadInput("serve needs at least one plugin")
+        settings = Settings.of(
+            target=target,
+            root=root,
+            kubelet_dir=kubelet_dir,
+            state_dir=state_dir,
+            registration=registration,
+            listen=listen,
+            hook_timeout=hook_timeout,
+        )
+        process.run(settings, plugins)
+    except BadInput as error:
+        raise ValueError(str(error)) from None

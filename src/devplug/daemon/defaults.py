@@ -1,0 +1,19 @@
+"""The paths that flags and the environment can change."""
+
+import os
+from pathlib import Path
+
+PATHS = {"root": "/", "kubelet_dir": "/var/lib/kubelet", "state_dir": "/var/lib/devplug"}
+
+
+def variable(setting: str) -> str:
+    return f"DEVPLUG_{setting.upper()}"
+
+
+def path(setting: str, given: str | os.PathLike[str] | None = None) -> Path:
+    return Path(given or os.environ.get(variable(setting)) or PATHS[setting]).absolute()
+
+
+def status_dirs(plugin_dir: Path, state_dir: Path) -> tuple[Path, Path]:
+    """Where status sockets go, best first. Every plugin's pod can write to device-plugins/."""
+    return plugin_dir / "devplug", state_dir

@@ -1,0 +1,100 @@
+"""Finds plugin classes and builds them from their config sections."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from devplug.config.document import Document
+from devplug.engine.runner import check_plugin
+from devplug.model.errors import BadInput, ConfigError, suggest
+from devplug.plugin import Plugin
+
+
+class PluginBuilder:
+    """A plugin whose section has not changed is given again, so a reload leaves it running."""
+
+    def __init__(self, references: Sequence[str]) -> None:
+        self._named: dict[str, type[Plugin]] = {}
+        self._built: dict[str, tuple[str, Plugin]] = {}
+        for reference in references:
+            kind = _import(reference)
+            if self._named.setdefault(kind.name, kind) is not kind:
+                raise BadInput(f"two plugins are named {kind.name!r}; set another `name` on one")
+
+    def __call__(self, document: Document | None) -> list[Plugin]:
+        document = document or Document("--plugin", {}, {})
+        with document.locating():
+            if not isinstance(document.data, dict):
+                raise ConfigError("expected a mapping with a section for each driver")
+            if not (sections := dict.fromkeys(self._named) | document.data):
+                raise ConfigError("names nothing to serve; add a section such as `generic:`")
+        built = {}
+        for name, section in sections.items():
+            text = repr(section)  # unlike ==, tells 0403 from 259
+            earlier = self._built.get(name)
+            with document.locating(name):
+                unchanged = earlier and earlier[0] == text
+                built[name] = earlier if earlier and unchanged else (text, self._new(name, section))
+        self._built = built
+        return [plugin for _, plugin in built.values()]
+
+    def _new(self, name: str, section: Any) -> Plugin:
+        kind = self._named.get(name) or self._driver(name)
+        if not isinstance(section, dict | None):
+            raise ConfigError("expected a mapping")
+        try:
+            plugin = check_plugin(kind.from_config(section or {}))
+        except BadInput:
+            raise
+        except Exception as error:
+            raise ConfigError(f"cannot build {kind.__name__}: {_explain(error)}") from None
+        plugin.name = name
+        return plugin
+
+    def _driver(self, name: str) -> type[Plugin]:
+        from importlib.metadata import entry_points
+
+        drivers = {entry.name: entry.value for entry in entry_points(group="devplug.drivers")}
+        if name not in drivers:
+            hint = suggest(name, [*drivers, *self._named])
+            if name.lower() in ("devices", "device", "domain"):
+                hint = "put it under `generic:`, or give this file to `devplug compat generic`"
+            raise ConfigError(f"no driver or --plugin has this name; {hint}")
+        return _load(*drivers[name].split(":"))
+
+
+def _import(reference: str) -> type[Plugin]:
+    module, _, name = reference.partition(":")
+    if not name or module.endswith(".py") or not all(map(str.isidentifier, module.split("."))):
+        raise BadInput(f"--plugin takes MODULE:CLASS, such as cameras:Cameras, not {reference!r}")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # last, so that a stray file there shadows no library
+    return _load(module, name)
+
+
+def _load(module_name: str, name: str) -> type[Plugin]:
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == module_name
+        why = "install it, or run devplug in its directory" if absent else _explain(error)
+        raise BadInput(f"cannot import {module_name}: {why}") from None
+    plugins = {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, Plugin) and value is not Plugin
+    }
+    if name not in plugins:
+        raise BadInput(f"{module!r} has no Plugin subclass {name!r}; {suggest(name, plugins)}")
+    return plugins[name]
+
+
+def _explain(error: Exception) -> str:
+    """The error and the line that raised it, in place of a traceback."""
+    import traceback
+
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if last.filename.startswith("<") else f" ({last.filename}:{last.lineno})"
+    return f"{type(error).__name__}: {error}{where}"

@@ -1,0 +1,58 @@
+"""Follows a config file. A bad edit leaves the last good config in force."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from devplug.config.document import Document, decode, read_bytes
+from devplug.engine.core import Engine
+from devplug.engine.hooks import in_thread
+from devplug.engine.tasks import woken
+from devplug.linux.watch import Watcher
+from devplug.model.errors import BadInput
+from devplug.plugin import Plugin
+
+log = logging.getLogger("devplug")
+
+_SETTLE = 0.1  # editors save in several steps
+
+
+class ConfigFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.good = True
+        self._content: bytes | None = read_bytes(path)
+        self.document = decode(self._content, str(path))
+
+    async def follow(self, build: Callable[[Document], Sequence[Plugin]], engine: Engine) -> None:
+        if not self.path.is_file():  # a pipe can be read only once
+            return
+        changed = asyncio.Event()
+        watcher = Watcher(changed.set, writes=True)
+        try:
+            while True:
+                # The file itself for a bind mount, and its directory for a ConfigMap's symlinks.
+                for path in (self.path, self.path.parent, Path(os.path.realpath(self.path)).parent):
+                    watcher.add(path)
+                await self._reload(build, engine)
+                await woken(changed, 60)
+                await asyncio.sleep(_SETTLE)
+        finally:
+            watcher.close()
+
+    async def _reload(self, build: Callable[[Document], Sequence[Plugin]], engine: Engine) -> None:
+        previous, self._content = self._content, None
+        try:
+            content = self._content = read_bytes(self.path)
+            if content == previous:
+                return
+            engine.load(await in_thread(lambda: build(decode(content, str(self.path)))))
+        except BadInput as error:
+            self.good = False
+            engine.runtime.problems.report(self, f"{error} (the last good config stays)", "nothing")
+        else:
+            self.good = True
+            engine.runtime.problems.clear(self)
+            log.info("reloaded %s", self.path)

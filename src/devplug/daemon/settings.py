@@ -1,0 +1,66 @@
+"""How one daemon is set up."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from devplug.daemon import defaults
+from devplug.engine.core import Engine
+from devplug.engine.runtime import Timing
+from devplug.model.errors import BadInput, suggest
+from devplug.targets.kubelet.settings import KubeletSettings, Route
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    root: Path
+    state_dir: Path
+    kubelet: KubeletSettings
+    listen: str | None = None
+    timing: Timing = field(default_factory=Timing)
+    more_metrics: Callable[[Engine], Iterable[str]] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        target: str = "kubelet",
+        root: PathLike | None = None,
+        kubelet_dir: PathLike | None = None,
+        plugin_dir: Path | None = None,
+        state_dir: PathLike | None = None,
+        registration: Route = "direct",
+        listen: str | None = None,
+        hook_timeout: float = Timing.hook_timeout,
+    ) -> Self:
+        """From flags or arguments. What is left out comes from the environment."""
+        for name, value, choices in (
+            ("target", target, ["kubelet"]),
+            ("registration", registration, ["direct", "watcher"]),
+        ):
+            if value not in choices:
+                raise BadInput(f"unknown {name} {value!r}; {suggest(str(value), choices)}")
+        if not 0 < hook_timeout <= 3600:
+            raise BadInput(f"the hook timeout must be above 0 and at most 3600, not {hook_timeout}")
+        kubelet = defaults.path("kubelet_dir", kubelet_dir)
+        return cls(
+            root=machine_root(root),
+            state_dir=defaults.path("state_dir", state_dir),
+            kubelet=KubeletSettings(
+                kubelet_dir=kubelet,
+                plugin_dir=plugin_dir or kubelet / "device-plugins",
+                route=registration,
+            ),
+            listen=listen,
+            timing=Timing(hook_timeout=hook_timeout),
+        )
+
+
+def machine_root(given: PathLike | None) -> Path:
+    if not os.path.isdir(root := defaults.path("root", given)):
+        raise BadInput(f"the root {root} is not a directory; give the one that holds sys and dev")
+    return root

@@ -1,0 +1,41 @@
+"""What plugins would offer, found without serving them or opening the ledger."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from devplug.daemon import report
+from devplug.engine.context import PluginContext
+from devplug.engine.discovery import Inventory, inventory
+from devplug.engine.hooks import Hooks
+from devplug.engine.ledger import Ledger
+from devplug.engine.offers import Offer
+from devplug.engine.runtime import Runtime
+from devplug.model.errors import Refusal
+from devplug.plugin import Plugin
+
+
+async def survey(plugins: Sequence[Plugin], runtime: Runtime) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {"pools": [], "skipped": [], "problems": []}
+    for plugin in plugins:
+        try:
+            pools, skipped = await _look(plugin, runtime)
+        except Refusal as error:
+            found["problems"].append(str(error))
+            continue
+        found["pools"] += (report.pool(Offer(pool), plugin.name) for pool in pools.values())
+        found["skipped"] += map(dataclasses.asdict, skipped)
+    return found
+
+
+async def _look(plugin: Plugin, runtime: Runtime) -> Inventory:
+    plugin.context = PluginContext(plugin.name, runtime, Ledger(), asyncio.Event())
+    hooks = Hooks(plugin, runtime)
+    await hooks.call("start")
+    try:
+        return inventory(plugin.name, await hooks.call("discover"))
+    finally:
+        with contextlib.suppress(Refusal):  # Hooks has logged it
+            await hooks.call("stop")

@@ -1,0 +1,1 @@
+"""The built-in plugins. They use the same contract as any other."""

@@ -1,0 +1,121 @@
+"""The plugin: finds each resource's devices when a watched directory changes."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from devplug import Allocation, Device, Edits, Plugin, Pool, Skipped, parse_section
+from devplug.drivers.generic.links import Links
+from devplug.drivers.generic.paths import PathGroup
+from devplug.drivers.generic.schema import MAX_IDS, Section
+from devplug.drivers.generic.units import Miss, first_wins
+from devplug.drivers.generic.usb import UsbGroups
+from devplug.linux import usb
+from devplug.linux.watch import Watcher
+
+log = logging.getLogger("devplug")
+
+_USB_BUSES = "/dev/bus/usb"
+_USB_NODE_DIRS = ("/dev", "/dev/input", "/dev/snd", _USB_BUSES)
+_SYSFS_LAG = 0.2  # at an unplug the node goes first, and sysfs sends no events
+
+
+class Generic(Plugin):
+    def __init__(self, section: Section) -> None:
+        self._resources = {f"{section.domain}/{one.name}": one.groups for one in section.devices}
+        self._uses_usb = any(group.usb for groups in self._resources.values() for group in groups)
+        self._second_look: asyncio.TimerHandle | None = None
+        self._empty: dict[str, list[Miss]] = {}
+
+    @classmethod
+    def from_config(cls, section: Mapping[str, Any]) -> Self:
+        return cls(parse_section(section, Section))
+
+    async def start(self) -> None:
+        self._root = root = str(self.context.root).rstrip("/")
+        self._watcher = Watcher(self._changed)
+        self._paths = {
+            resource: [PathGroup(group) for group in groups if group.paths]
+            for resource, groups in self._resources.items()
+        }
+        self._usb = {
+            resource: UsbGroups(groups, root, Links(root, resource, dry_run=self.context.dry_run))
+            for resource, groups in self._resources.items()
+        }
+        rules = (
+            rule for groups in self._resources.values() for one in groups for rule in one.paths
+        )
+        silent = any(rule.path.startswith(("/sys/", "/proc/")) for rule in rules)
+        blind = self._uses_usb and not os.path.isdir(root + _USB_BUSES)
+        # Where events tell of every change, polling is left only for mounts that come and go.
+        self.poll_interval = 5.0 if silent or blind else 300.0
+
+    async def stop(self) -> None:
+        self._watcher.close()
+
+    def discover(self) -> Iterator[Pool | Skipped]:
+        attached = self._attached() if self._uses_usb else []
+        for resource, groups in self._paths.items():
+            found = [one for group in groups for one in group.find(self._root, self._watcher.add)]
+            found += self._usb[resource].find(attached)
+            devices = _last_wins(one for one in found if isinstance(one, Device))
+            misses = [one for one in found if isinstance(one, Miss)]
+            if sum(len(device.ids) for device in devices) > MAX_IDS:
+                misses.append(Miss("every group", f"over {MAX_IDS:,} IDs in all; lower `count`"))
+                devices = []
+            self._explain(resource, [] if devices else misses)
+            yield Pool(resource, devices)
+            yield from (Skipped(*miss, resource=resource) for miss in misses)
+
+    async def allocate(self, allocation: Allocation) -> Edits:
+        parts = [device.edits for device in allocation.devices]
+        nodes = first_wins(node for part in parts for node in part.nodes)
+        for node in nodes:
+            path = node.host_path
+            # Other file systems may block, and a raw USB node is known from sysfs alone.
+            checkable = path.startswith("/dev/") and not path.startswith(_USB_BUSES)
+            if checkable and not os.path.lexists(self._root + path):
+                self.context.refresh()
+                raise FileNotFoundError(f"{path} has just gone; create the pod again")
+        if len(parts) == 1:
+            return parts[0]
+        return Edits(nodes=nodes, mounts=first_wins(one for part in parts for one in part.mounts))
+
+    def _changed(self) -> None:
+        self.context.refresh()
+        if self._uses_usb:
+            if self._second_look:
+                self._second_look.cancel()
+            loop = asyncio.get_running_loop()
+            self._second_look = loop.call_later(_SYSFS_LAG, self.context.refresh)
+
+    def _attached(self) -> list[usb.UsbDevice]:
+        for directory in _USB_NODE_DIRS:
+            self._watcher.add(self._root + directory)
+        for bus in (self.context.root / _USB_BUSES[1:]).glob("*"):
+            self._watcher.add(bus)
+        return usb.attached(self.context.root)
+
+    def _explain(self, resource: str, misses: list[Miss]) -> None:
+        """Capacity must not stay at zero without a word."""
+        if misses and misses != self._empty.get(resource) and not self.context.dry_run:
+            reasons = "; ".join(f"{miss.what}: {miss.why}" for miss in misses[:5])
+            log.warning("%s has no devices (%s)", resource, reasons)
+        self._empty[resource] = misses
+
+
+def _last_wins(devices: Iterable[Device]) -> list[Device]:
+    """Groups may yield equal IDs. An earlier one keeps only the replicas beyond a later one's."""
+    kept: list[Device] = []
+    taken: dict[str, int] = {}  # replicas so far, by the ID of replica 0
+    for device in reversed(list(devices)):
+        earlier = taken.get(device.id, 0)
+        if rest := device.ids[earlier:]:
+            taken[device.id] = len(device.ids)
+            kept.append(
+                dataclasses.replace(device, id=rest[0], replica_ids=rest) if earlier else device
+            )
+    return kept[::-1]

@@ -1,0 +1,82 @@
+"""Globs as Go has them, since device IDs depend on exactly what matches.
+
+Unlike in Python, `*` matches dot files, a class is negated with `^`, and `\\` escapes.
+"""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable
+
+from devplug.linux.root import follow
+
+_MEMBER = r"(?:\\.|[^\\\]-])"
+_RANGE = re.compile(rf"({_MEMBER})(?:-({_MEMBER}))?", re.DOTALL)
+_TOKEN = re.compile(rf"\*+|\[(\^?+)((?:{_MEMBER}(?:-{_MEMBER})?+)++)\]|\\.|[^\\\[]", re.DOTALL)
+
+
+class Glob:
+    def __init__(self, pattern: str) -> None:
+        """Raises ValueError for a malformed pattern."""
+        names = filter(None, posixpath.normpath(pattern).split("/"))
+        self._steps = [_compile(name) if re.search(r"[*?\[\\]", name) else name for name in names]
+        self._literal = all(isinstance(step, str) for step in self._steps)
+
+    def matches(self, root: str, visit: Callable[[str], None]) -> list[str]:
+        """Host paths in bytewise order. `visit` is told of each directory before it is read."""
+        if self._literal:
+            path = "/" + "/".join(map(str, self._steps))
+            visit(os.path.dirname(root + path))
+            if os.path.islink(root + path):  # it comes and goes with its target
+                visit(os.path.dirname(os.path.realpath(root + path)))
+            return [path] if follow(root, path) else []
+        found, literal = [""], True
+        for step in self._steps:
+            if literal := literal and isinstance(step, str):
+                found = [f"{found[0]}/{step}"]
+                continue
+            match = step.__eq__ if isinstance(step, str) else step.fullmatch
+            found = [
+                f"{parent}/{name}"
+                for parent in found
+                for name in filter(match, _names(f"{root}{parent}/", visit))
+            ]
+        return sorted(found)  # UTF-8 keeps the order of code points
+
+
+def _names(directory: str, visit: Callable[[str], None]) -> list[str]:
+    if not os.path.lexists(directory[:-1] or "/") or os.path.isdir(directory):
+        visit(directory)
+    try:
+        return os.listdir(directory)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []  # any other error, such as too many open files, must not read as "unplugged"
+    except OSError:
+        if os.path.isdir(directory):
+            raise
+        return []  # a symlink loop
+
+
+def _compile(name: str) -> re.Pattern[str]:
+    chunks, at = [""], 0  # what stands between the stars
+    while at < len(name):
+        if not (token := _TOKEN.match(name, at)):
+            raise ValueError(f"has a malformed glob at {name[at:]!r}; escape it with a backslash")
+        at = token.end()
+        if token[0].startswith("*"):
+            chunks.append("")
+        elif token[2]:
+            chunks[-1] += _character_class(token[2], negated=bool(token[1]))
+        else:
+            chunks[-1] += "." if token[0] == "?" else re.escape(token[0][-1])
+    # Atomic groups: with plain `.*`, a pattern of many stars takes exponential time.
+    middle = "".join(f"(?>.*?{chunk})" for chunk in chunks[1:-1])
+    return re.compile(chunks[0] + middle + (f".*{chunks[-1]}" if chunks[1:] else ""), re.DOTALL)
+
+
+def _character_class(body: str, *, negated: bool) -> str:
+    ranges = ((low[-1], (high or low)[-1]) for low, high in _RANGE.findall(body))
+    members = "".join(f"{re.escape(low)}-{re.escape(high)}" for low, high in ranges if low <= high)
+    if not members:
+        return "." if negated else "(?!)"
+    return f"[{'^' * negated}{members}]"

@@ -1,0 +1,65 @@
+"""Groups of paths: each path's matches are paired up into devices."""
+
+from collections.abc import Callable, Iterator
+from itertools import cycle, islice
+
+from devplug import Device, DeviceNode, Edits, Mount
+from devplug.drivers.generic.schema import MAX_IDS, Group, PathRule
+from devplug.drivers.generic.units import Miss, Unit, container_path, first_wins
+
+
+class PathGroup:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._rules: list[PathRule] = []  # those in force: optional ones come and go
+        self._known: dict[tuple[str, ...], Device] = {}  # one plug must not cost 1,000 hashes
+
+    def find(self, root: str, visit: Callable[[str], None]) -> Iterator[Device | Miss]:
+        found: list[tuple[PathRule, list[str]]] = []
+        for rule in self._group.paths:
+            matches = rule.glob.matches(root, visit)
+            if odd := {path for path in matches if not _is_utf8(path)}:
+                yield from (Miss(ascii(path), "its name is not UTF-8") for path in sorted(odd))
+                matches = [path for path in matches if path not in odd]
+            if matches or not rule.optional:
+                found.append((rule, matches))
+            if not matches:
+                effect = "it is optional" if rule.optional else "so its group offers nothing"
+                yield Miss(rule.path, f"nothing matches; {effect}")
+        sizes = [1 if rule.all and matches else len(matches) for rule, matches in found]
+        reach = (size * rule.limit for size, (rule, _) in zip(sizes, found, strict=True))
+        units = min([max(sizes, default=0), *reach])
+        if units * self._group.count > MAX_IDS:
+            yield Miss(found[0][0].path, f"its group has over {MAX_IDS:,} IDs; lower `count`")
+            return
+        for rule, matches in found:
+            if units and not rule.all:
+                why = "another path of its group has too few matches; raise that one's `limit`"
+                yield from (Miss(path, why) for path in matches[units:])
+        yield from self._devices(found, units)
+
+    def _devices(self, found: list[tuple[PathRule, list[str]]], units: int) -> list[Device]:
+        if (rules := [rule for rule, _ in found]) != self._rules:
+            self._rules, self._known = rules, {}
+        columns = (["\0".join(paths)] if rule.all else paths for rule, paths in found)
+        rows = islice(zip(*map(cycle, columns), strict=False), units)
+        self._known = {row: self._known.get(row) or self._device(row) for row in rows}
+        return list(self._known.values())
+
+    def _device(self, row: tuple[str, ...]) -> Device:
+        nodes, mounts, identity = [], [], ""
+        for rule, cell in zip(self._rules, row, strict=True):
+            identity += rule.path if rule.all else cell  # so the ID outlasts a change of matches
+            for path in cell.split("\0"):
+                inside = container_path(rule.mount_path, path)
+                if rule.type == "Mount":
+                    mounts.append(Mount(path, container_path=inside, read_only=rule.read_only))
+                else:
+                    node = DeviceNode(path, container_path=inside, permissions=rule.permissions)
+                    nodes.append(node)
+        edits = Edits(nodes=first_wins(nodes), mounts=first_wins(mounts))
+        return Unit(identity, edits).device(self._group.count)
+
+
+def _is_utf8(path: str) -> bool:
+    return path.isascii() or path.encode(errors="replace").decode() == path

@@ -1,0 +1,1 @@
+"""Runs plugins and keeps their allocations. Knows no protocol and no hardware."""

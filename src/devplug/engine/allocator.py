@@ -1,0 +1,250 @@
+"""The life of one plugin's allocations: allocate, assigned, pre_start and release."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+
+from devplug.engine.hooks import Hooks
+from devplug.engine.ledger import Ledger
+from devplug.engine.offers import Offer
+from devplug.engine.records import Record
+from devplug.engine.runtime import Runtime
+from devplug.engine.tasks import back_off, woken
+from devplug.model.allocations import Allocation, Owner
+from devplug.model.devices import Device, Pool
+from devplug.model.edits import Edits
+from devplug.model.errors import HookFailed, Refusal
+
+log = logging.getLogger("devplug")
+
+
+class _Attempt:
+    """What a request shares with the job that may outlive it."""
+
+    record: Record | None = None
+    abandoned = False
+
+    def check(self) -> None:
+        if self.abandoned:
+            raise Refusal("no one waits for this allocation any more")
+
+
+class Allocator:
+    def __init__(
+        self,
+        hooks: Hooks,
+        runtime: Runtime,
+        offer: Callable[[str], Offer],
+        changed: Callable[[], None],
+    ) -> None:
+        self.ledger = Ledger()
+        self.turn = asyncio.Lock()  # held during allocate and release, and while not started
+        self._hooks, self._runtime, self._offer, self._changed = hooks, runtime, offer, changed
+        self._release_due = asyncio.Event()
+        self._retry_at: dict[Record, float] = {}
+        self._retry_delays = back_off(runtime.timing.retry)
+        self._announcing: set[Record] = set()
+        self._assigned_calls: dict[Record, asyncio.Task[object]] = {}
+
+    def withheld(self, resource: str) -> dict[str, str]:
+        return {
+            device.id: record.trouble
+            for record in self.ledger.records()
+            if record.trouble and record.allocation.resource == resource
+            for device in record.allocation.devices
+        }
+
+    async def allocate(
+        self, resource: str, ids: Sequence[str], accepts: frozenset[str]
+    ) -> tuple[Record, Edits]:
+        """Raises Refusal by the deadline. The hook may run on; `release` then follows it."""
+        self._offer(resource).devices(ids)
+        attempt = _Attempt()
+        try:
+            async with asyncio.timeout(self._runtime.timing.hook_timeout):
+                await self.turn.acquire()
+                job = self._runtime.tasks.spawn(self._prepare(resource, ids, accepts, attempt))
+                job.add_done_callback(lambda _: self.turn.release())
+                return await asyncio.shield(job)
+        except TimeoutError:
+            late = self._hooks.lateness("allocate") if attempt.record else self._still_busy()
+            self._abandon(attempt, str(late))
+            raise late from None
+        except asyncio.CancelledError:
+            self._abandon(attempt, "the caller hung up during allocate")
+            raise
+
+    async def _prepare(
+        self, resource: str, ids: Sequence[str], accepts: frozenset[str], attempt: _Attempt
+    ) -> tuple[Record, Edits]:
+        await self._release_all_due()
+        attempt.check()
+        offer = self._offer(resource)
+        allocation = _allocation(offer.pool, ids, offer.usable(ids), accepts)
+        record = Record(allocation, "preparing", time.time())
+        self.ledger.add(record)
+        attempt.record = record
+        try:
+            edits = self._deliverable(await self._hooks.finish("allocate", allocation), accepts)
+            attempt.check()
+            self.ledger.update(record, state="held")
+        except Refusal:
+            self.end(record)
+            raise
+        if not self.ledger.durable:  # no one will ever ask about it
+            self.ledger.remove(record)
+        return record, edits
+
+    def _deliverable(self, edits: object, accepts: frozenset[str]) -> Edits:
+        name = self._hooks.plugin.name
+        if not isinstance(edits, Edits):
+            raise HookFailed(
+                f"{name}.allocate must return Edits, such as allocation.edits, "
+                f"not {type(edits).__name__}"
+            )
+        if extra := edits.kinds - accepts:
+            raise HookFailed(
+                f"{name}.allocate asks for {' and '.join(sorted(extra))}, which the "
+                f"{self._runtime.target} target cannot deliver; check allocation.accepts"
+            )
+        return edits
+
+    def _still_busy(self) -> HookFailed:
+        return HookFailed(
+            f"{self._hooks.plugin.name} is still in an earlier start, allocate or release after "
+            f"{self._runtime.timing.hook_timeout:g} s; see devplug status"
+        )
+
+    def _abandon(self, attempt: _Attempt, why: str) -> None:
+        attempt.abandoned = True
+        if attempt.record and attempt.record.state == "preparing":
+            self._withhold(attempt.record, why)
+        elif attempt.record:  # it finished in the same instant
+            self.end(attempt.record)
+
+    def adopt(
+        self, resource: str, ids: Sequence[str], accepts: frozenset[str], owner: Owner
+    ) -> None:
+        """Record an allocation that the target knows of and the ledger does not."""
+        pool = self._offer(resource).pool
+        found = (pool.by_id.get(key) or Device(key, healthy=False, reason="absent") for key in ids)
+        devices = list({device.id: device for device in found}.values())
+        record = Record(_allocation(pool, ids, devices, accepts, owner), "held", time.time())
+        self.ledger.add(record)
+
+    async def pre_start(self, resource: str, ids: Sequence[str], accepts: frozenset[str]) -> None:
+        for record in reversed(self.ledger.records()):
+            allocation = record.allocation
+            if (record.state, allocation.resource, {*allocation.ids}) == ("held", resource, {*ids}):
+                break
+        else:
+            offer = self._offer(resource)
+            allocation = _allocation(offer.pool, ids, offer.devices(ids), accepts)
+        await self._hooks.call("pre_start", allocation)
+
+    def announce(self, record: Record) -> None:
+        """The owner is as well known as it will be: call `assigned` until that succeeds."""
+        if not record.announced and record not in self._announcing:
+            self._announcing.add(record)
+            self._runtime.tasks.keep("announcing an owner", lambda: self._announce(record))
+
+    def is_announced(self, record: Record) -> bool:
+        return record.announced or record in self._announcing
+
+    async def _announce(self, record: Record) -> None:
+        key, problems = ("assigned", record), self._runtime.problems
+
+        def report(error: Refusal) -> None:
+            problems.report(key, f"{error} (for {record.allocation.owner}; retrying)", "nothing")
+
+        for delay in back_off(self._runtime.timing.retry):
+            if record.state != "held":
+                break
+            call = self._hooks.finish("assigned", record.allocation, on_late=report)
+            self._assigned_calls[record] = self._runtime.tasks.spawn(call)
+            try:
+                await self._assigned_calls[record]
+                self.ledger.update(record, announced=True)
+                break
+            except Refusal as error:
+                report(error)
+            finally:
+                del self._assigned_calls[record]
+            await asyncio.sleep(delay)
+        problems.clear(key)
+        self._announcing.discard(record)
+
+    def end(self, record: Record) -> None:
+        """Make the allocation's release due."""
+        record.state = "releasing"
+        with contextlib.suppress(Refusal):  # a full disk must not keep a device from its release
+            self.ledger.update(record)
+        self._release_due.set()
+
+    def recover(self) -> None:
+        """Release what a crash left half-made."""
+        for record in self.ledger.records():
+            if record.state != "held":
+                self.end(record)
+
+    async def keep_releasing(self) -> None:
+        while True:
+            soonest = min(self._retry_at.values(), default=None)
+            await woken(self._release_due, None if soonest is None else soonest - time.monotonic())
+            async with self.turn:
+                await self._release_all_due()
+
+    async def _release_all_due(self) -> None:
+        for record in self.ledger.records():
+            if record.state == "releasing" and self._retry_at.get(record, 0) <= time.monotonic():
+                await self._release(record)
+
+    async def _release(self, record: Record) -> None:
+        def withhold(error: Refusal) -> None:
+            self._withhold(record, str(error))
+
+        if call := self._assigned_calls.get(record):
+            await asyncio.wait([call], timeout=self._runtime.timing.hook_timeout)
+        try:
+            await self._hooks.finish("release", record.allocation, on_late=withhold)
+            self.ledger.remove(record)
+        except Refusal as error:
+            withhold(error)
+            self._retry_at[record] = time.monotonic() + next(self._retry_delays)
+            self._release_due.set()  # so that keep_releasing sees the new time
+            return
+        self._retry_at.pop(record, None)
+        if not self._retry_at:
+            self._retry_delays = back_off(self._runtime.timing.retry)
+        self._runtime.problems.clear(record)
+        if self.ledger.durable:
+            allocation = record.allocation
+            log.info("released %s %s", allocation.resource, " ".join(allocation.ids))
+        self._changed()
+
+    def _withhold(self, record: Record, why: str) -> None:
+        record.trouble = why
+        message = f"{why}; devices of {record.allocation.resource} are held back until released"
+        self._runtime.problems.report(record, message, "nothing")
+        self._changed()
+
+
+def _allocation(
+    pool: Pool,
+    ids: Sequence[str],
+    devices: Sequence[Device],
+    accepts: frozenset[str],
+    owner: Owner | None = None,
+) -> Allocation:
+    return Allocation(
+        id=os.urandom(8).hex(),
+        resource=pool.resource,
+        ids=ids,
+        devices=devices,
+        pool_edits=pool.edits,
+        owner=owner,
+        accepts=accepts,
+    )

@@ -1,0 +1,35 @@
+"""The `context` that a plugin is given."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from devplug.engine.ledger import Ledger
+from devplug.engine.runtime import Runtime
+from devplug.model.allocations import Allocation
+
+
+class PluginContext:
+    def __init__(self, name: str, runtime: Runtime, ledger: Ledger, wake: asyncio.Event) -> None:
+        self.root, self.target, self.dry_run = runtime.root, runtime.target, runtime.dry_run
+        self._state_dir = runtime.state_dir / "plugins" / name
+        self._ledger, self._wake = ledger, wake
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def state_dir(self) -> Path:
+        for directory in (self._state_dir.parent.parent, self._state_dir.parent, self._state_dir):
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return self._state_dir
+
+    def refresh(self) -> None:
+        with contextlib.suppress(RuntimeError):  # a plugin's thread may outlive the loop
+            self._loop.call_soon_threadsafe(self._wake.set)
+
+    def allocations(self) -> Sequence[Allocation]:
+        return [record.allocation for record in self._ledger.records()]
+
+    def remember(self, allocation: Allocation, /, **values: Any) -> None:
+        self._ledger.remember(allocation.id, values)

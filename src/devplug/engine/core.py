@@ -1,0 +1,84 @@
+"""All plugins of a daemon, and which of them serves which resource."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from devplug.engine.runner import Runner, check_plugin
+from devplug.engine.runtime import Runtime
+from devplug.engine.tasks import cancel
+from devplug.model.errors import BadInput
+from devplug.plugin import Plugin
+
+
+class Engine:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.runners: dict[str, Runner] = {}  # by plugin name
+        self.resources: dict[str, Runner] = {}
+        self.on_change: Callable[[], None] = lambda: None  # the target's
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._clashes: set[tuple[str, str]] = set()
+        self._wanted: dict[str, Plugin] = {}
+
+    def load(self, plugins: Sequence[Plugin]) -> None:
+        """Serve exactly these. One that replaces its namesake takes over pools and ledger."""
+        self._wanted = by_name(plugins)
+        for name, runner in self.runners.items():
+            runner.replace(self._wanted.get(name))
+        for name, plugin in self._wanted.items():
+            if name not in self.runners:
+                self._add(plugin)
+
+    async def close(self) -> None:
+        await cancel(*self._tasks.values())
+        await asyncio.gather(*(runner.stop() for runner in self.runners.values()))
+        await self.runtime.tasks.close()
+        for runner in self.runners.values():
+            runner.allocator.ledger.close()
+
+    def _add(self, plugin: Plugin) -> None:
+        name, tasks = plugin.name, self.runtime.tasks
+        runner = self.runners[name] = Runner(plugin, self.runtime, self._changed)
+        releasing = tasks.keep(f"releasing for {name}", runner.allocator.keep_releasing)
+
+        async def run() -> None:
+            await runner.run()
+            releasing.cancel()
+            runner.allocator.ledger.close()
+            del self.runners[name], self._tasks[name]
+            if name in self._wanted:  # put back while it was stopping
+                self._add(self._wanted[name])
+            self._changed()
+
+        self._tasks[name] = tasks.keep(f"the plugin {name}", run)
+
+    def _changed(self) -> None:
+        """A resource stays with the plugin that had it first."""
+        claims = {runner: runner.resources() for runner in self.runners.values()}
+        self.resources = {
+            resource: runner
+            for resource, runner in self.resources.items()
+            if resource in claims.get(runner, ())
+        }
+        clashes = set()
+        for runner, resources in claims.items():
+            for resource in sorted(resources):
+                if (first := self.resources.setdefault(resource, runner)) is not runner:
+                    clashes.add((resource, runner.name))
+                    self.runtime.problems.report(
+                        (resource, runner.name),
+                        f"{runner.name} offers {resource}, which {first.name} serves already; "
+                        "rename one of them",
+                    )
+        for clash in self._clashes - clashes:
+            self.runtime.problems.clear(clash)
+        self._clashes = clashes
+        self.on_change()
+
+
+def by_name(plugins: Sequence[Plugin]) -> dict[str, Plugin]:
+    named: dict[str, Plugin] = {}
+    for plugin in map(check_plugin, plugins):
+        if named.setdefault(plugin.name, plugin) is not plugin:
+            raise BadInput(f"two plugins are named {plugin.name!r}; set another `name` on one")
+    return named

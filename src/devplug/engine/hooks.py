@@ -1,0 +1,133 @@
+"""Calls a plugin's code, which may block, hang or raise anything."""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import AsyncIterable, Callable, Iterator
+from typing import Any, TypeVar
+
+from devplug.engine.runtime import Runtime
+from devplug.model.errors import HookFailed
+from devplug.plugin import Plugin, defines
+
+log = logging.getLogger("devplug")
+T = TypeVar("T")
+
+MAX_LATE_CALLS = 8  # of one hook; each holds a thread
+_MAX_MESSAGE = 1000  # gRPC carries an error's text in a header of limited size
+
+
+class Hooks:
+    """A hook is never cancelled at its deadline: stopping it half-way could leave anything."""
+
+    def __init__(self, plugin: Plugin, runtime: Runtime) -> None:
+        self.plugin = plugin
+        self._runtime = runtime
+        self._late: Counter[str] = Counter()
+        self._last_error: dict[str, str] = {}
+
+    async def call(self, hook: str, *arguments: object) -> Any:
+        """The hook's result, or HookFailed by the deadline."""
+        if self._late[hook] >= MAX_LATE_CALLS:
+            raise HookFailed(
+                f"{self.plugin.name}.{hook} has {MAX_LATE_CALLS} calls that never returned; "
+                "restart the daemon"
+            )
+        task = self._runtime.tasks.spawn(self.finish(hook, *arguments))
+        await asyncio.wait([task], timeout=self._runtime.timing.hook_timeout)
+        if not task.done():
+            raise self.lateness(hook)
+        return task.result()
+
+    async def finish(
+        self, hook: str, *arguments: object, on_late: Callable[[HookFailed], None] | None = None
+    ) -> Any:
+        """The hook's result, or HookFailed, however long it takes."""
+        name, runtime, loop = self.plugin.name, self._runtime, asyncio.get_running_loop()
+        began, late, key = time.monotonic(), False, object()
+        timer: asyncio.TimerHandle
+
+        def deadline_passed() -> None:
+            nonlocal late, timer
+            late = True
+            self._late[hook] += 1
+            runtime.metrics.hook_failures[name, hook] += 1
+            stuck = f"{name}.{hook} is stuck; restart the daemon"
+            timer = loop.call_later(
+                runtime.timing.stuck, runtime.problems.report, key, stuck, "liveness"
+            )
+            if on_late:
+                on_late(self.lateness(hook))
+
+        timer = loop.call_later(runtime.timing.hook_timeout, deadline_passed)
+        try:
+            return await self._invoke(hook, arguments)
+        except BaseException as error:  # sys.exit() in one plugin must not end the others
+            task = asyncio.current_task()
+            if task is None or task.cancelling() or isinstance(error, GeneratorExit):
+                raise
+            runtime.metrics.hook_failures[name, hook] += not late
+            raise self._failure(hook, error) from error
+        finally:
+            timer.cancel()
+            runtime.metrics.time_hook(name, hook, time.monotonic() - began)
+            if late:
+                self._late[hook] -= 1
+                runtime.problems.clear(key)
+
+    def lateness(self, hook: str) -> HookFailed:
+        return HookFailed(
+            f"{self.plugin.name}.{hook} did not return within "
+            f"{self._runtime.timing.hook_timeout:g} s; if it needs longer, raise --hook-timeout"
+        )
+
+    async def _invoke(self, hook: str, arguments: tuple[object, ...]) -> Any:
+        method = getattr(self.plugin, hook)
+        if inspect.iscoroutinefunction(method) or not defines(self.plugin, hook):
+            result = method(*arguments)
+        else:
+            result = await in_thread(lambda: _unroll(method(*arguments)))
+        if inspect.isawaitable(result):
+            result = _unroll(await result)
+        if isinstance(result, AsyncIterable):
+            result = [item async for item in result]
+        return result
+
+    def _failure(self, hook: str, error: BaseException) -> HookFailed:
+        text = f"{type(error).__name__}: {error}".removesuffix(": ")[:_MAX_MESSAGE]
+        text = text.encode(errors="replace").decode()
+        if self._last_error.get(hook) != text:  # a retried hook would fill the log
+            self._last_error[hook] = text
+            log.error("%s.%s raised", self.plugin.name, hook, exc_info=error)
+        return HookFailed(f"{self.plugin.name}.{hook} failed: {text}")
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Like asyncio.to_thread, but work that hangs takes no pool's slot and cannot block exit."""
+    loop = asyncio.get_running_loop()
+    done = asyncio.Event()
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(done.set)
+
+    threading.Thread(target=run, daemon=True, name="devplug-hook").start()
+    await done.wait()
+    if errors:
+        raise errors.pop()
+    return results.pop()
+
+
+def _unroll(result: object) -> object:
+    """A generator's body runs only when it is read, and that must happen inside the hook."""
+    return list(result) if isinstance(result, Iterator) else result

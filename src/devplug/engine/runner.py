@@ -1,0 +1,150 @@
+"""Keeps one plugin running: start, discover again and again, reload, stop."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Callable
+
+from devplug.engine.allocator import Allocator
+from devplug.engine.context import PluginContext
+from devplug.engine.discovery import Inventory, inventory
+from devplug.engine.hooks import Hooks
+from devplug.engine.offers import Offer
+from devplug.engine.runtime import Runtime
+from devplug.engine.tasks import back_off, woken
+from devplug.model.devices import Pool
+from devplug.model.errors import BadInput, HookFailed, Refusal
+from devplug.plugin import Plugin, defines
+
+log = logging.getLogger("devplug")
+
+_STOP_TIMEOUT = 5.0  # well inside the 30 s that a pod has to end
+
+
+class Runner:
+    """Lives as long as its plugin's name is in the config; the instance may be replaced."""
+
+    def __init__(self, plugin: Plugin, runtime: Runtime, changed: Callable[[], None]) -> None:
+        self.name = plugin.name
+        self.hooks = Hooks(plugin, runtime)
+        self.allocator = Allocator(self.hooks, runtime, self.offer, self._allocations_changed)
+        self.inventory: Inventory | None = None  # None until the first discovery
+        self.standby = False
+        self._wanted: Plugin | None = plugin
+        self._runtime, self._changed = runtime, changed
+        self._wake = asyncio.Event()
+        self._started = self._has_turn = False
+        self._stale = ""
+        self._grace: asyncio.TimerHandle | None = None
+
+    def replace(self, plugin: Plugin | None) -> None:
+        """Switch to a new instance. With None, end once the last allocation is released."""
+        if plugin is not self._wanted:
+            self._wanted = plugin
+            self._wake.set()
+
+    def resources(self) -> set[str]:
+        """A resource whose pool is gone stays, empty, until its last release."""
+        if self.inventory is None:
+            return set()
+        held = {record.allocation.resource for record in self.allocator.ledger.records()}
+        return {*self.inventory.pools, *held}
+
+    def offer(self, resource: str) -> Offer:
+        pool = self.inventory.pools.get(resource) if self.inventory else None
+        return Offer(pool or Pool(resource, ()), self._stale, self.allocator.withheld(resource))
+
+    async def run(self) -> None:
+        """Returns when the plugin has been removed and holds nothing."""
+        delays = back_off(self._runtime.timing.retry)
+        while self._wanted or (self._started and self.allocator.ledger.records()):
+            began = time.monotonic()
+            try:
+                pause = await self._step()
+                delays = back_off(self._runtime.timing.retry)
+            except Refusal as error:
+                self._failing(error)
+                pause = min(next(delays), self.hooks.plugin.poll_interval or 30)
+            if self._wake.is_set():  # a storm of refreshes gets half a core at most
+                await asyncio.sleep(min(time.monotonic() - began, 1))
+            await woken(self._wake, pause)
+        await self.stop()
+        self._recovered()
+
+    async def stop(self) -> None:
+        if self._started:
+            self._started = False
+            with contextlib.suppress(HookFailed, TimeoutError):  # Hooks has logged the error
+                async with asyncio.timeout(_STOP_TIMEOUT):
+                    await self.hooks.call("stop")
+
+    async def _step(self) -> float | None:
+        """Do what is due, and say when to look again."""
+        if self._wanted and (self._wanted is not self.hooks.plugin or not self._started):
+            await self._start(self._wanted)
+            if self.standby:
+                return self._runtime.timing.retry
+        answer = await self.hooks.finish("discover", on_late=self._failing) if self._wanted else []
+        found = inventory(self.name, answer)
+        differs = found != self.inventory or self._stale
+        self._recovered()
+        if differs:
+            self.inventory = found
+            self._changed()
+        return self.hooks.plugin.poll_interval
+
+    async def _start(self, plugin: Plugin) -> None:
+        """No allocate or release reaches an instance that has not started."""
+        allocator, ledger = self.allocator, self.allocator.ledger
+        if not self._has_turn:
+            await allocator.turn.acquire()
+            self._has_turn = True
+        await self.stop()
+        if not ledger.durable and (defines(plugin, "release") or defines(plugin, "assigned")):
+            self.standby = not ledger.open(self._runtime, self.name)
+            if self.standby:
+                message = f"{self.name} waits for another devplug that serves it to end"
+                self._runtime.problems.report(self, message, "nothing")
+                return
+            allocator.recover()
+        plugin.context = PluginContext(self.name, self._runtime, ledger, self._wake)
+        self.hooks.plugin = plugin
+        await self.hooks.finish("start", on_late=self._failing)
+        self._started, self._has_turn = True, False
+        allocator.turn.release()
+
+    def _failing(self, error: Refusal) -> None:
+        self._runtime.problems.report(self, str(error))
+        if self._grace is None:
+            grace = self._runtime.timing.discovery_grace
+            self._grace = asyncio.get_running_loop().call_later(grace, self._distrust, error)
+
+    def _distrust(self, error: Refusal) -> None:
+        self._stale = f"not discovered for {self._runtime.timing.discovery_grace:g} s: {error}"
+        self._changed()
+
+    def _recovered(self) -> None:
+        self._runtime.problems.clear(self)
+        if self._grace:
+            self._grace.cancel()
+        self._grace, self._stale = None, ""
+
+    def _allocations_changed(self) -> None:
+        if self._wanted is None:
+            self._wake.set()
+        self._changed()
+
+
+def check_plugin(plugin: object) -> Plugin:
+    if not isinstance(plugin, Plugin):
+        raise BadInput(f"expected an instance of a devplug.Plugin subclass, not {plugin!r}")
+    kind, interval = type(plugin).__name__, plugin.poll_interval
+    if not defines(plugin, "discover"):
+        raise BadInput(f"{kind} must define discover()")
+    if not isinstance(plugin.name, str) or not re.fullmatch(r"\w[\w.-]{0,62}", plugin.name):
+        raise BadInput(f"{kind}.name must be 1 to 63 letters, digits, '_', '.' and '-'")
+    if interval is not None and not (isinstance(interval, int | float) and interval > 0):
+        raise BadInput(f"{kind}.poll_interval must be a positive number of seconds, or None")
+    return plugin

@@ -1,0 +1,33 @@
+"""What all parts of one daemon share."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from devplug.engine.metrics import Metrics
+from devplug.engine.problems import Problems
+from devplug.engine.tasks import Tasks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """In seconds."""
+
+    hook_timeout: float = 20.0  # below the 30 s that the kubelet gives PreStartContainer
+    discovery_grace: float = 60.0  # how long the last list stands while discovery fails
+    stuck: float = 300.0  # a hook that is this late fails liveness
+    retry: float = 0.5  # the first pause before a failed hook runs again
+
+
+@dataclass(kw_only=True)
+class Runtime:
+    root: Path
+    state_dir: Path
+    target: str
+    dry_run: bool = False
+    timing: Timing = field(default_factory=Timing)
+    metrics: Metrics = field(default_factory=Metrics)
+    problems: Problems = field(default_factory=Problems)
+    tasks: Tasks = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.tasks = Tasks(self.problems)

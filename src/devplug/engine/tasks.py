@@ -1,0 +1,69 @@
+"""Background tasks that cannot die unnoticed, and the ways in which they wait."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any, TypeVar
+
+from devplug.engine.problems import Problems
+
+log = logging.getLogger("devplug")
+T = TypeVar("T")
+
+
+class Tasks:
+    def __init__(self, problems: Problems) -> None:
+        self._problems = problems
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run work whose result, or error, someone awaits."""
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def keep(self, name: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        """Run work until it returns. A crash is devplug's own bug: it fails liveness."""
+
+        async def supervise() -> None:
+            for delay in back_off(1):
+                try:
+                    await work()
+                    return
+                except Exception as error:
+                    log.exception("%s crashed and will start again", name)
+                    self._problems.report(name, f"{name} crashed: {error!r}", "liveness")
+                await asyncio.sleep(delay)
+
+        return self.spawn(supervise())
+
+    async def close(self) -> None:
+        await cancel(*self._running)
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled():
+            task.exception()  # whoever awaited it may have left at a deadline
+
+
+async def cancel(*tasks: asyncio.Task[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks, timeout=5)
+
+
+async def woken(event: asyncio.Event, seconds: float | None) -> None:
+    """Wait for the event or the time, whichever comes first, and clear the event."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    event.clear()
+
+
+def back_off(first: float, most: float = 30.0) -> Iterator[float]:
+    while True:
+        yield first
+        first = min(first * 2, most)

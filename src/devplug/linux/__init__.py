@@ -1,0 +1,1 @@
+"""What devplug reads from the kernel: file events, cgroups and sysfs."""

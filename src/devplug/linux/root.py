@@ -1,0 +1,18 @@
+"""Host paths, seen through --root."""
+
+import os
+
+
+def follow(root: str, path: str) -> str | None:
+    """Where a host path leads, under the root; None if nowhere.
+
+    A symlink with an absolute target must not lead out of the root.
+    """
+    here = root + path
+    for _ in range(40):  # the kernel's own limit
+        try:
+            target = os.readlink(here)
+        except OSError:
+            return here if os.path.exists(here) else None
+        here = root + target if os.path.isabs(target) else f"{os.path.dirname(here)}/{target}"
+    return None

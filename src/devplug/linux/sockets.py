@@ -1,0 +1,34 @@
+"""Facts about unix sockets."""
+
+import contextlib
+import os
+import socket
+from pathlib import Path
+
+MAX_PATH = 107
+
+
+def identity(path: Path) -> tuple[int, int] | None:
+    """Differs once the file is made anew, even under a reused inode number."""
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns
+
+
+def sweep(path: Path) -> bool:
+    """Whether someone listens at `path`. A socket that a dead process left is removed."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(os.fspath(path))
+        except BlockingIOError:  # its queue is full
+            return True
+        except ConnectionRefusedError:
+            with contextlib.suppress(OSError):
+                path.unlink()
+            return False
+        except OSError:
+            return False
+    return True

@@ -1,0 +1,106 @@
+"""The contract between a plugin and the framework."""
+
+from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from devplug.model.allocations import Allocation, Request
+from devplug.model.devices import Pool, Skipped
+from devplug.model.edits import Edits
+from devplug.model.errors import ConfigError
+from devplug.placement import place
+
+Found = Pool | Skipped
+
+
+class Context(Protocol):
+    """What the framework offers a plugin, from `start` on. Safe to use from any thread."""
+
+    @property
+    def root(self) -> Path:
+        """The prefix for reading /sys, /dev and /proc. Paths in `Edits` never carry it."""
+
+    @property
+    def target(self) -> str:
+        """What the plugin is served to, such as "kubelet"."""
+
+    @property
+    def dry_run(self) -> bool:
+        """True when the devices are only being listed: change nothing on the machine."""
+
+    @property
+    def state_dir(self) -> Path:
+        """The plugin's own private directory, made on first use."""
+
+    def refresh(self) -> None:
+        """Have `discover` called soon. Calls made in a burst are answered together."""
+
+    def allocations(self) -> Sequence[Allocation]:
+        """The plugin's allocations that have not been released, oldest first."""
+
+    def remember(self, allocation: Allocation, /, **values: Any) -> None:
+        """Add JSON values to the allocation's `memo`. They are on disk when this returns."""
+
+
+class Plugin:
+    """Describes one kind of hardware. Only `discover` is required.
+
+    Any hook may be `async`. Plain hooks run on threads of their own, and so may block.
+    """
+
+    name: str = "plugin"
+    """Names the config section and the stored state. By default, the class name in lower case."""
+
+    poll_interval: float | None = 5.0
+    """Seconds between calls of `discover`. With None, only `context.refresh()` causes one."""
+
+    context: Context
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "name" not in vars(cls):
+            cls.name = cls.__name__.lower()
+
+    @classmethod
+    def from_config(cls, section: Mapping[str, Any]) -> Self:
+        """Build the plugin from its config section. Raise `ConfigError` if that is wrong."""
+        if section:
+            raise ConfigError(f"{cls.__name__} takes no settings; remove them or add from_config")
+        return cls()
+
+    def start(self) -> Awaitable[None] | None:
+        """Open libraries and watchers, and restore what a reboot wiped. Retried if it raises."""
+        return None
+
+    def stop(self) -> Awaitable[None] | None:
+        """Undo `start`. Containers keep running, so leave their devices as they are."""
+        return None
+
+    def discover(self) -> Iterable[Found] | AsyncIterable[Found] | Awaitable[Iterable[Found]]:
+        """Yield or return the whole inventory. The framework finds what changed."""
+        raise NotImplementedError
+
+    def prefer(self, request: Request) -> Sequence[str] | Awaitable[Sequence[str]]:
+        """Choose which free IDs to take."""
+        return place(request)
+
+    def allocate(self, allocation: Allocation) -> Edits | Awaitable[Edits]:
+        """Prepare the devices, and say what the container needs to use them."""
+        return allocation.edits
+
+    def assigned(self, allocation: Allocation) -> Awaitable[None] | None:
+        """`allocation.owner` has become known. Retried if it raises."""
+        return None
+
+    def pre_start(self, allocation: Allocation) -> Awaitable[None] | None:
+        """The container is about to start, or to start again."""
+        return None
+
+    def release(self, allocation: Allocation) -> Awaitable[None] | None:
+        """The owner is gone, or `allocate` failed. Retried if it raises; must bear repeating."""
+        return None
+
+
+def defines(plugin: Plugin, hook: str) -> bool:
+    """Whether the plugin has its own version of a hook."""
+    return getattr(getattr(plugin, hook), "__func__", None) is not getattr(Plugin, hook)

@@ -1,0 +1,1 @@
+"""Serves plugins through the kubelet's device plugin API."""

@@ -1,0 +1,161 @@
+"""Keeps one resource registered with the kubelet, whatever happens to either side.
+
+The kubelet never dials again. So each loss, be it of the stream, the socket or the kubelet, is
+met in one way: stop the server, listen anew and register anew.
+"""
+
+import asyncio
+import logging
+import os
+import time
+import zlib
+from collections.abc import Callable
+
+import grpc
+
+from devplug.engine.runtime import Runtime
+from devplug.engine.tasks import back_off, woken
+from devplug.linux.sockets import identity
+from devplug.linux.watch import Watcher
+from devplug.targets.kubelet import registration
+from devplug.targets.kubelet.service import Service
+from devplug.targets.kubelet.settings import KubeletSettings
+from devplug.targets.kubelet.siblings import POLL, Siblings
+from devplug.wire import rpc
+
+log = logging.getLogger("devplug")
+
+_STABLE = 2.0  # a registration that lasted this long resets the back-off
+
+
+def socket_name(resource: str, instance: str) -> str:
+    """Of one length for any resource, and never the name that another instance uses."""
+    return f"devplug-{zlib.crc32(resource.encode()):08x}-{instance}.sock"
+
+
+class _Attempt:
+    """The first stream on a new socket is the kubelet's; later ones are onlookers."""
+
+    def __init__(self, wake: asyncio.Event) -> None:
+        self.opened = self.ended = False
+        self._wake = wake
+
+    def on_stream(self) -> Callable[[], None]:
+        if self.opened:
+            return lambda: None
+        self.opened = True
+        self._wake.set()
+        return self._end
+
+    def _end(self) -> None:
+        self.ended = True
+        self._wake.set()
+
+
+class Endpoint:
+    def __init__(
+        self, service: Service, settings: KubeletSettings, runtime: Runtime, watcher: Watcher
+    ) -> None:
+        self.service = service
+        self.registered = False
+        self.wake = asyncio.Event()
+        self._settings, self._runtime, self._watcher = settings, runtime, watcher
+        self._path = settings.socket_dir / socket_name(service.resource, os.urandom(3).hex())
+        self._direct = settings.route == "direct"
+
+    async def run(self) -> None:
+        delays, pause, kubelet = back_off(0.005, 5), 0.0, None
+        try:
+            while True:
+                previous, kubelet = kubelet, await self._find_kubelet()
+                began = time.monotonic()
+                if kubelet != previous:
+                    delays, pause = back_off(0.005, 5), 0.0
+                streamed = await self._serve(kubelet, pause)
+                if streamed and time.monotonic() - began - pause > _STABLE:
+                    delays = back_off(0.005, 5)
+                # The kubelet must see the old stream end first, or it drops the new one instead.
+                pause = next(delays) + (0.05 if streamed else 0)
+        finally:
+            self._runtime.problems.clear(self)
+
+    def _kubelet(self) -> object:
+        """Changes when the kubelet restarts; None while there is nowhere to register."""
+        self._watcher.add(self._settings.socket_dir)
+        if self._direct:
+            return identity(self._settings.kubelet_socket)
+        return self._settings.socket_dir.is_dir() or None
+
+    async def _find_kubelet(self) -> object:
+        while (kubelet := self._kubelet()) is None:
+            missing = self._settings.kubelet_socket if self._direct else self._settings.socket_dir
+            self._report(f"{missing} does not exist; start the kubelet, or set --kubelet-dir")
+            await woken(self.wake, 5)  # a mount that appears causes no event
+        return kubelet
+
+    async def _serve(self, kubelet: object, pause: float) -> bool:
+        """One socket, from listening until it is lost. True if the kubelet streamed from it."""
+        attempt, resource = _Attempt(self.wake), self.service.resource
+        siblings = Siblings(self._path, self._path.name.rpartition("-")[0])
+        siblings.one_has_gone()  # removes what a killed instance left
+        services = [self.service.handlers(attempt.on_stream)]
+        if not self._direct:
+            await asyncio.sleep(pause)  # the socket itself is the registration
+            services.append(registration.watcher_handlers(resource, self._report))
+        try:
+            server = await rpc.listen(self._path, *services)
+        except OSError as error:
+            self._report(str(error))
+            await woken(self.wake, pause)
+            return False
+        try:
+            await self._register_and_hold(attempt, kubelet, siblings, pause)
+        except grpc.aio.AioRpcError as error:
+            if pause > 0.05 or error.code() != grpc.StatusCode.UNAVAILABLE:  # not just starting
+                self._report(f"{self._settings.kubelet_socket} answers: {error.details()}")
+        finally:
+            self.registered = False
+            await server.stop(None)
+        return attempt.opened
+
+    async def _register_and_hold(
+        self, attempt: _Attempt, kubelet: object, siblings: Siblings, pause: float
+    ) -> None:
+        resource, socket = self.service.resource, identity(self._path)
+
+        def lost() -> str:
+            if self._kubelet() != kubelet:
+                return "the kubelet restarted"
+            if socket is None or identity(self._path) != socket:
+                return "its socket was deleted"
+            return "the kubelet closed the stream" if attempt.ended else ""
+
+        def outdated() -> str:
+            if self.service.options != options:  # the kubelet reads them only at registration
+                return "its options changed"
+            return "another instance that served it has gone" if siblings.one_has_gone() else ""
+
+        resume = time.monotonic() + pause
+        while self._direct and not lost() and (left := resume - time.monotonic()) > 0:
+            await woken(self.wake, left)
+        options = self.service.options
+        if self._direct and not lost():
+            await registration.register(self._settings.kubelet_socket, self._path.name, resource)
+        deadline = time.monotonic() + self._settings.patience.stream
+        while not (attempt.opened or lost()):
+            if (left := deadline - time.monotonic()) <= 0:
+                return self._report("the kubelet asked for no device list; check its log")
+            await woken(self.wake, left)
+        if not attempt.opened:
+            return None
+        self.registered = True
+        self._runtime.problems.clear(self)
+        self._runtime.metrics.registrations[resource,] += 1
+        log.info("registered %s", resource)
+        while not (why := lost() or outdated()):
+            await woken(self.wake, POLL if siblings else 60)
+        log.info("registering %s again: %s", resource, why)
+        return None
+
+    def _report(self, why: str) -> None:
+        self._runtime.problems.report(self, f"{self.service.resource} is not registered: {why}")

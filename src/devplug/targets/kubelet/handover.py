@@ -1,0 +1,99 @@
+"""What to do when the kubelet offers or asks for IDs that the ledger has as held.
+
+There are three causes. The earlier pod is gone: its allocations are released first. A later
+container of the same pod takes over an init container's devices: nothing ends. Or someone's
+List has made the kubelet forget a live pod's devices: they are avoided, and refused.
+"""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from devplug.model.allocations import Request
+from devplug.model.errors import Refusal
+from devplug.model.names import some
+from devplug.targets.kubelet.checkpoint import Checkpoint, Entry
+from devplug.targets.kubelet.holdings import Holdings, Pod
+from devplug.targets.kubelet.settings import Patience
+
+
+class Handover:
+    def __init__(
+        self, holdings: Holdings, checkpoint: Checkpoint, patience: Patience, timeout: float
+    ) -> None:
+        self._holdings, self._checkpoint = holdings, checkpoint
+        self._patience, self._timeout = patience, timeout
+        self._offered_free: dict[str, set[str]] = {}
+
+    async def narrow(self, request: Request) -> Request:
+        """Leave held IDs out, as far as enough remain; those of pods that are gone go first."""
+        resource, required = request.pool.resource, set(request.required)
+        free = self._offered_free[resource] = set(request.available) - required
+        holders = self._holders(resource, free, self._checkpoint.read())
+        unheld = free - _ids(holders, resource)
+        if len(unheld) + len(required) >= request.count:
+            return _only(request, unheld, required)
+        entries = await self._checkpoint.fresh(self._patience.rewrite)
+        holders = self._holders(resource, free, entries)
+        live = [pod for pod in holders if entries is None or pod.is_in(entries)]
+        stopping = [pod for pod in holders if self._holdings.running(pod)]
+        for avoided in (live + stopping, live):
+            if len(usable := free - _ids(avoided, resource)) + len(required) >= request.count:
+                return _only(request, usable, required)
+        return request
+
+    async def clear(self, resource: str, ids: Sequence[str]) -> None:
+        """End the allocations that are in the way, or raise Refusal."""
+        offered_free = self._offered_free.pop(resource, set())
+        if not self._holders(resource, ids, self._checkpoint.read()):
+            return
+        entries = await self._checkpoint.fresh(self._patience.rewrite)
+        for pod in self._holders(resource, ids, entries):
+            shared = sorted(_ids([pod], resource).intersection(ids))
+            if entries is not None and not pod.is_in(entries):
+                await self._wait_for_exit(pod, resource, shared)
+                pod.end()
+            elif pod.uid and not self._may_reuse(pod, resource, shared, offered_free):
+                raise Refusal(
+                    f"{resource} {some(shared)} is held by {pod.owner}, and the kubelet has lost "
+                    "track of that; create this pod again"
+                )
+
+    def _may_reuse(self, pod: Pod, resource: str, ids: list[str], offered_free: set[str]) -> bool:
+        """Only the pod under admission can, and only its init containers' devices."""
+        pods = [other for other in self._holdings.pods(None) if other.uid]
+        latest = max(pods, key=lambda other: max(one.created for _, one in other.holdings))
+        return (
+            pod is latest
+            and offered_free.isdisjoint(ids)
+            and pod.listed.isdisjoint(pod.holds(resource, set(ids)))
+            and not self._holdings.running(pod)
+        )
+
+    async def _wait_for_exit(self, pod: Pod, resource: str, ids: list[str]) -> None:
+        """The kubelet frees a force-deleted pod's devices before its container has stopped."""
+        deadline = time.monotonic() + self._timeout
+        while self._holdings.running(pod):
+            if time.monotonic() > deadline:
+                raise Refusal(
+                    f"{resource} {some(ids)} is still in use by {pod.owner}, which was deleted "
+                    "but has not stopped; create this pod again once it has"
+                )
+            await asyncio.sleep(0.05)
+
+    def _holders(
+        self, resource: str, ids: Sequence[str] | set[str], entries: list[Entry] | None
+    ) -> list[Pod]:
+        wanted = set(ids)
+        return [pod for pod in self._holdings.pods(entries) if pod.holds(resource, wanted)]
+
+
+def _ids(pods: list[Pod], resource: str) -> set[str]:
+    allocations = (record.allocation for pod in pods for _, record in pod.holdings)
+    return {key for one in allocations if one.resource == resource for key in one.ids}
+
+
+def _only(request: Request, free: set[str], required: set[str]) -> Request:
+    available = [key for key in request.available if key in free or key in required]
+    return dataclasses.replace(request, available=available)

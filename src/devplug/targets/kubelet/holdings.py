@@ -1,0 +1,119 @@
+"""The ledgers' allocations, tied to the pods that the kubelet's checkpoint names."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from devplug.engine.allocator import Allocator
+from devplug.engine.core import Engine
+from devplug.engine.records import Record
+from devplug.linux.cgroups import pod_is_running
+from devplug.model.allocations import Owner
+from devplug.model.errors import Refusal
+from devplug.targets.kubelet.checkpoint import Entry
+from devplug.targets.kubelet.messages import ACCEPTS
+
+log = logging.getLogger("devplug")
+
+
+class Holding(NamedTuple):
+    allocator: Allocator
+    record: Record
+
+
+@dataclass(eq=False)
+class Pod:
+    """Allocations that end together. One that no checkpoint has shown is a Pod without a UID."""
+
+    uid: str | None
+    holdings: list[Holding] = field(default_factory=list)
+    first_seen: float = field(default_factory=time.monotonic)
+    last_active: float = field(default_factory=time.monotonic)  # admitted, or seen running
+    ran: bool = False  # its processes have been seen, so their end can be believed
+    listed: set[Record] = field(default_factory=set)  # not of init containers, which List omits
+    absent_since: float | None = None
+
+    @property
+    def owner(self) -> Owner | None:
+        """With the pod's name, if any of its allocations has learned it."""
+        owners = (record.allocation.owner for _, record in self.holdings)
+        return max(filter(None, owners), key=lambda owner: owner.name, default=None)
+
+    def holds(self, resource: str, ids: set[str]) -> list[Record]:
+        return [
+            record
+            for _, record in self.holdings
+            if record.allocation.resource == resource and not ids.isdisjoint(record.allocation.ids)
+        ]
+
+    def is_in(self, entries: list[Entry]) -> bool:
+        return any(entry.pod == self.uid for entry in entries)
+
+    def end(self) -> None:
+        for allocator, record in self.holdings:
+            allocator.end(record)
+
+
+class Holdings:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._pods: dict[object, Pod] = {}
+
+    def pods(self, entries: list[Entry] | None) -> list[Pod]:
+        """Every pod with an allocation, after learning what the checkpoint has to tell."""
+        try:
+            self._match(entries or [])
+            self._engine.runtime.problems.clear(self)
+        except (Refusal, ValueError) as error:
+            self._engine.runtime.problems.report(self, f"cannot record an owner: {error}")
+            raise Refusal(f"cannot record an owner: {error}") from error
+        grouped: dict[object, list[Holding]] = {}
+        for holding in self._all():
+            if holding.record.state == "held":
+                owner = holding.record.allocation.owner
+                grouped.setdefault(owner.id if owner else holding.record, []).append(holding)
+        self._pods = {
+            key: self._pods.get(key) or Pod(key if isinstance(key, str) else None)
+            for key in grouped
+        }
+        for key, pod in self._pods.items():
+            pod.holdings = grouped[key]
+        return list(self._pods.values())
+
+    def running(self, pod: Pod) -> bool:
+        if not pod.uid or not pod_is_running(self._engine.runtime.root, pod.uid):
+            return False
+        pod.ran, pod.last_active, pod.absent_since = True, time.monotonic(), None
+        return True
+
+    def _all(self) -> list[Holding]:
+        return [
+            Holding(runner.allocator, record)
+            for runner in self._engine.runners.values()
+            if runner.inventory is not None
+            for record in runner.allocator.ledger.records()
+        ]
+
+    def _match(self, entries: list[Entry]) -> None:
+        """Give each entry that is new to the oldest ownerless allocation of exactly its IDs."""
+        claimed = set()
+        waiting: dict[tuple[str, frozenset[str]], list[Holding]] = {}
+        for holding in self._all():
+            allocation = holding.record.allocation
+            key = allocation.resource, frozenset(allocation.ids)
+            if allocation.owner:
+                claimed.add(Entry(allocation.owner.id, allocation.owner.container, *key))
+            elif holding.record.state == "held":
+                waiting.setdefault(key, []).append(holding)
+        for entry in entries:
+            runner = self._engine.resources.get(entry.resource)
+            if entry in claimed or not (entry.ids and runner and runner.allocator.ledger.durable):
+                continue
+            owner = Owner(kind="pod", id=entry.pod, container=entry.container)
+            if queue := waiting.get((entry.resource, entry.ids)):
+                allocator, record = queue.pop(0)
+                allocator.ledger.amend(record, owner=owner)
+            else:  # made by the plugin that devplug replaced, or before the state was lost
+                log.info("adopting %s %s of %s", entry.resource, " ".join(entry.ids), owner)
+                runner.allocator.adopt(entry.resource, sorted(entry.ids), ACCEPTS, owner)

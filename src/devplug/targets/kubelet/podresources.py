@@ -1,0 +1,103 @@
+"""Calls the pod resources API's List, but only when that is safe.
+
+List makes the kubelet rebuild its set of devices in use from the allocations that it has
+recorded. A device on its way through Allocate drops out of that set, and goes to a second pod.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import grpc
+
+from devplug.engine.problems import Problems
+from devplug.targets.kubelet.checkpoint import Checkpoint
+from devplug.targets.kubelet.settings import KubeletSettings
+from devplug.wire import rpc
+
+
+class PodName(NamedTuple):
+    namespace: str
+    name: str
+
+
+class Listing(NamedTuple):
+    pods: set[PodName]
+    holders: dict[tuple[str, str, frozenset[str]], PodName]  # by container, resource and IDs
+
+
+class PodResources:
+    def __init__(
+        self, settings: KubeletSettings, checkpoint: Checkpoint, problems: Problems
+    ) -> None:
+        self._settings, self._checkpoint, self._problems = settings, checkpoint, problems
+        self._in_flight = 0
+        self._last_call = 0.0
+        self._answers: dict[str, tuple[frozenset[str], float]] = {}
+
+    @contextlib.contextmanager
+    def admission(self) -> Iterator[None]:
+        """Goes around each call that the kubelet makes to admit a pod, for any resource."""
+        self._in_flight += 1
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
+            self._last_call = time.monotonic()
+
+    async def admissions_done(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while self._in_flight and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)  # also lets the last answer leave
+
+    def answered(self, resource: str, ids: Iterable[str]) -> None:
+        self._answers[resource] = frozenset(ids), time.monotonic()
+
+    def safe(self) -> bool:
+        patience, now = self._settings.patience, time.monotonic()
+        if self._in_flight or now - self._last_call < patience.quiet:
+            return False
+        recorded = {(entry.resource, entry.ids) for entry in self._checkpoint.read() or ()}
+        return all(
+            (resource, ids) in recorded or now - when >= patience.unrecorded
+            for resource, (ids, when) in self._answers.items()
+        )
+
+    def settled(self) -> bool:
+        """For its first moments a kubelet lists no pods."""
+        try:
+            age = time.time() - self._settings.kubelet_socket.stat().st_mtime
+        except OSError:
+            return False
+        return abs(age) >= self._settings.patience.settle  # the clock may have been set back
+
+    async def list(self) -> Listing | None:
+        """None if the kubelet does not answer. Check `safe` first, with no await in between."""
+        from devplug.wire import podresources_pb2 as pb
+
+        path = self._settings.pod_resources_socket
+        service = pb.DESCRIPTOR.services_by_name["PodResourcesLister"]
+        try:
+            answer = await rpc.call(path, service, "List", pb.ListPodResourcesRequest(), 5)
+        except grpc.aio.AioRpcError as error:
+            self._problems.report(
+                self,
+                f"cannot list pods at {path} ({error.code().name}), so releases wait; if the "
+                "kubelet runs, mount that directory into devplug's pod",
+                "nothing",
+            )
+            return None
+        self._problems.clear(self)
+        listing = Listing(set(), {})
+        for pod in answer.pod_resources:
+            name = PodName(pod.namespace, pod.name)
+            listing.pods.add(name)
+            for container in pod.containers:
+                held: dict[str, set[str]] = {}
+                for devices in container.devices:  # one for each device and NUMA node
+                    held.setdefault(devices.resource_name, set()).update(devices.device_ids)
+                for resource, ids in held.items():
+                    listing.holders[container.name, resource, frozenset(ids)] = name
+        return listing

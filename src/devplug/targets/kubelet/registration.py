@@ -1,0 +1,37 @@
+"""The two ways to tell the kubelet of a socket."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import grpc
+
+from devplug.wire import deviceplugin_pb2 as pb
+from devplug.wire import rpc
+
+VERSION = "v1beta1"
+
+
+async def register(kubelet_socket: Path, endpoint: str, resource: str) -> None:
+    """The direct route. The kubelet dials back, for up to 10 s, before it answers."""
+    request = pb.RegisterRequest(version=VERSION, endpoint=endpoint, resource_name=resource)
+    service = pb.DESCRIPTOR.services_by_name["Registration"]
+    await rpc.call(kubelet_socket, service, "Register", request, timeout=15)
+
+
+def watcher_handlers(resource: str, refused: Callable[[str], None]) -> "grpc.GenericRpcHandler":
+    """The watcher route: the kubelet finds the socket and asks what it is."""
+    from devplug.wire import registration_pb2 as watcher
+
+    async def info(*_: object) -> watcher.PluginInfo:
+        # With no endpoint the kubelet uses this socket, whatever its path is on the host.
+        return watcher.PluginInfo(type="DevicePlugin", name=resource, supported_versions=[VERSION])
+
+    async def notify(
+        status: watcher.RegistrationStatus, _: object
+    ) -> watcher.RegistrationStatusResponse:
+        if not status.plugin_registered:
+            refused(f"the kubelet answers: {status.error}")
+        return watcher.RegistrationStatusResponse()
+
+    service = watcher.DESCRIPTOR.services_by_name["Registration"]
+    return rpc.handlers(service, {"GetInfo": info, "NotifyRegistrationStatus": notify})

@@ -1,0 +1,48 @@
+"""Where the kubelet is, and how long its word needs to ripen."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+Route = Literal["direct", "watcher"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patience:
+    """In seconds."""
+
+    tick: float = 0.5  # between looks at the checkpoint and the cgroups
+    quiet: float = 0.5  # no List this soon after a call that is part of an admission
+    unrecorded: float = 10.0  # an answer that is not in the checkpoint by then never will be
+    settle: float = 10.0  # a kubelet this young is not believed
+    relist: float = 2.0  # between List calls, for a pod that has just begun or ended
+    poll: float = 10.0  # between List calls, for pods whose processes cannot be seen
+    ended: float = 2.0  # grace for a pod whose processes were seen to end
+    vanished: float = 40.0  # grace otherwise: longer than the 30 s that a container has to stop
+    rewrite: float = 2.0  # for the kubelet to write its checkpoint
+    stream: float = 30.0  # for the kubelet to open ListAndWatch
+
+
+@dataclass(frozen=True, kw_only=True)
+class KubeletSettings:
+    kubelet_dir: Path
+    plugin_dir: Path
+    route: Route = "direct"
+    patience: Patience = field(default_factory=Patience)
+
+    @property
+    def kubelet_socket(self) -> Path:
+        return self.plugin_dir / "kubelet.sock"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.plugin_dir / "kubelet_internal_checkpoint"
+
+    @property
+    def pod_resources_socket(self) -> Path:
+        return self.kubelet_dir / "pod-resources/kubelet.sock"
+
+    @property
+    def socket_dir(self) -> Path:
+        """Where devplug's own sockets go."""
+        return self.plugin_dir if self.route == "direct" else self.kubelet_dir / "plugins_registry"

@@ -1,0 +1,91 @@
+"""One endpoint for each of the engine's resources, as they come and go."""
+
+import asyncio
+import os
+
+from devplug.engine.core import Engine
+from devplug.engine.tasks import cancel
+from devplug.linux.sockets import MAX_PATH
+from devplug.linux.watch import Watcher
+from devplug.model.errors import BadInput
+from devplug.targets.kubelet.checkpoint import Checkpoint
+from devplug.targets.kubelet.endpoint import Endpoint, socket_name
+from devplug.targets.kubelet.handover import Handover
+from devplug.targets.kubelet.holdings import Holdings
+from devplug.targets.kubelet.owners import OwnerTracker
+from devplug.targets.kubelet.podresources import PodResources
+from devplug.targets.kubelet.service import Ownership, Service
+from devplug.targets.kubelet.settings import KubeletSettings
+
+_LINGER = 1.0  # time for a vanished resource's empty list to reach the kubelet
+
+
+class KubeletTarget:
+    def __init__(self, engine: Engine, settings: KubeletSettings) -> None:
+        _check_room(settings)
+        runtime, patience = engine.runtime, settings.patience
+        self._engine, self._settings = engine, settings
+        self._endpoints: dict[str, Endpoint] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._leaving: dict[str, asyncio.TimerHandle] = {}
+        self._watcher = Watcher(self._wake_endpoints, suffix=".sock")
+        checkpoint, holdings = Checkpoint(settings.checkpoint, self._resend), Holdings(engine)
+        self._pod_resources = PodResources(settings, checkpoint, runtime.problems)
+        self._tracker = OwnerTracker(holdings, checkpoint, self._pod_resources, patience)
+        handover = Handover(holdings, checkpoint, patience, runtime.timing.hook_timeout)
+        self._ownership = Ownership(self._pod_resources, handover, self._tracker.wake.set)
+        self._tracking = runtime.tasks.keep("tracking owners", self._tracker.run)
+        engine.on_change = self._follow
+
+    def serves(self, resource: str) -> bool:
+        return resource in self._endpoints and self._endpoints[resource].registered
+
+    async def close(self) -> None:
+        self._engine.on_change = lambda: None
+        for timer in self._leaving.values():
+            timer.cancel()
+        await cancel(self._tracking)
+        await self._pod_resources.admissions_done(timeout=5)  # a cut Allocate rejects its pod
+        await cancel(*self._tasks.values())
+        self._watcher.close()
+
+    def _follow(self) -> None:
+        resources, runtime = self._engine.resources, self._engine.runtime
+        for resource in resources:
+            if timer := self._leaving.pop(resource, None):
+                timer.cancel()
+            if resource not in self._endpoints:
+                service = Service(resource, self._engine, self._ownership)
+                endpoint = Endpoint(service, self._settings, runtime, self._watcher)
+                self._endpoints[resource] = endpoint
+                self._tasks[resource] = runtime.tasks.keep(f"serving {resource}", endpoint.run)
+        for resource, endpoint in self._endpoints.items():
+            options = endpoint.service.options
+            endpoint.service.update()
+            if endpoint.service.options != options:
+                endpoint.wake.set()
+            if resource not in resources and resource not in self._leaving:
+                loop = asyncio.get_running_loop()
+                self._leaving[resource] = loop.call_later(_LINGER, self._drop, resource)
+        if any(runner.allocator.ledger.durable for runner in resources.values()):
+            self._tracker.wake.set()
+
+    def _drop(self, resource: str) -> None:
+        del self._leaving[resource], self._endpoints[resource]
+        self._tasks.pop(resource).cancel()
+
+    def _wake_endpoints(self) -> None:
+        for endpoint in self._endpoints.values():
+            endpoint.wake.set()
+
+    def _resend(self) -> bool:
+        return any(one.registered and one.service.resend() for one in self._endpoints.values())
+
+
+def _check_room(settings: KubeletSettings) -> None:
+    path = settings.socket_dir.absolute() / socket_name("", "000000")
+    if (excess := len(os.fsencode(path)) - MAX_PATH) > 0:
+        raise BadInput(
+            f"{settings.socket_dir} is {excess} bytes too long to hold sockets, whose paths have "
+            f"{MAX_PATH} bytes at most; give --kubelet-dir a shorter path or a symlink"
+        )

@@ -1,0 +1,164 @@
+"""The embedded kubelet, as a test sees it."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal, Self, TypeVar
+
+from devplug.daemon.settings import Settings
+from devplug.engine.core import Engine
+from devplug.plugin import Plugin
+from devplug.testing import admission
+from devplug.testing.embedded import HASTY, EmbeddedDaemon
+from devplug.testing.manager import Manager
+from devplug.testing.pods import Container, Listed, Pod, Rejected
+from devplug.testing.servers import Servers
+
+T = TypeVar("T")
+
+
+class Kubelet:
+    """A kubelet's device handling, in a scratch directory. Use it as a context manager.
+
+    `dir` is its root: give it as --kubelet-dir to a daemon that runs as a process.
+    """
+
+    def __init__(self) -> None:
+        # Not pytest's tmp_path, which is often too long for a socket.
+        self._scratch = tempfile.TemporaryDirectory(prefix="kubelet-", ignore_cleanup_errors=True)
+        self.dir = Path(self._scratch.name)
+        for name in ("device-plugins", "plugins_registry", "pod-resources"):
+            (self.dir / name).mkdir()
+        self._manager = Manager(self.dir / "device-plugins/kubelet_internal_checkpoint")
+        self._servers: Servers | None = None
+        self._daemons: list[EmbeddedDaemon] = []
+        self._admitting = threading.Lock()
+        self._numbers = itertools.count(1)
+        self.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop_serving()
+        self.stop()
+        self._scratch.cleanup()
+
+    def serve(
+        self,
+        *plugins: Plugin,
+        root: str | os.PathLike[str] | None = None,
+        registration: Literal["direct", "watcher"] = "direct",
+        hook_timeout: float = 20.0,
+    ) -> None:
+        """Run the real daemon with these plugins, and wait until all their pools are listed."""
+        settings = Settings.of(
+            root=root,
+            kubelet_dir=self.dir,
+            state_dir=self.dir / "state",
+            registration=registration,
+            hook_timeout=hook_timeout,
+        )
+        hasty = dataclasses.replace(settings.kubelet, patience=HASTY)
+        lists = self._manager.lists.copy()
+        daemon = EmbeddedDaemon(dataclasses.replace(settings, kubelet=hasty), plugins)
+        self._daemons.append(daemon)
+
+        def listed(engine: Engine) -> bool:
+            if problems := [one for one in engine.runtime.problems if one.fails != "nothing"]:
+                raise RuntimeError(problems[0].message)
+            discovered = all(one.inventory is not None for one in engine.runners.values())
+            return discovered and all(
+                self._manager.lists[one] > lists[one] for one in engine.resources
+            )
+
+        self.wait(lambda: daemon.inspect(listed), 2 * hook_timeout + 10)
+
+    def stop_serving(self) -> None:
+        """Stop what `serve` started. Its ledger stays for the next `serve`, as on a node."""
+        resources: set[str] = set()
+        while self._daemons:
+            resources |= self._daemons[-1].inspect(lambda engine: set(engine.resources))
+            self._daemons.pop().stop()
+        with contextlib.suppress(TimeoutError):  # a process may serve them too
+            self.wait(lambda: resources.isdisjoint(self._manager.clients), 1)
+
+    def devices(self, resource: str) -> dict[str, Listed]:
+        """The latest list, by ID. Once its stream has ended, every device is unhealthy."""
+        return dict(self._manager.devices.get(resource, {}))
+
+    def allocatable(self, resource: str) -> int:
+        """How many IDs are healthy, whether in use or not."""
+        return len(self._manager.healthy(resource))
+
+    def admit(
+        self, *containers: Mapping[str, int], init: Sequence[Mapping[str, int]] = (), name: str = ""
+    ) -> Pod:
+        """Admit and start a pod, given each container's limits. Raises Rejected."""
+        members = [
+            *(Container(f"init{n}", limits, init=True) for n, limits in enumerate(init)),
+            *(Container(f"app{n}", limits) for n, limits in enumerate(containers or [{}])),
+        ]
+        pod = Pod(name or f"pod{next(self._numbers)}", str(uuid.uuid4()), members)
+        try:
+            with self._admitting:
+                with self._manager.lock:
+                    self._manager.pods[pod.uid] = pod
+                admission.allocate(self._manager, pod)
+            for container in pod.containers:
+                admission.start(self._manager, container)
+        except Rejected:
+            self.delete(pod)
+            raise
+        return pod
+
+    def delete(self, pod: Pod) -> None:
+        """As on a node, the plugin is not told: `release` follows when devplug finds out."""
+        with self._manager.lock:
+            self._manager.pods.pop(pod.uid, None)
+
+    def stop(self) -> None:
+        """End the kubelet. Its pods keep running."""
+        if self._servers:
+            self._servers.stop()
+        self._servers = None
+
+    def start(self) -> None:
+        """Start the kubelet, which first deletes every socket in device-plugins/."""
+        self._servers = self._servers or Servers(self.dir, self._manager)
+
+    def restart(self, wait: float = 10.0) -> list[Pod]:
+        """Stop and start, then admit every pod again, as after a reboot.
+
+        The plugins have `wait` seconds to list their devices. The pods whose devices are not
+        healthy by then are rejected, and returned.
+        """
+        manager = self._manager
+        resources = set(manager.clients)
+        self.stop()
+        if wait:
+            self.start()
+            with contextlib.suppress(TimeoutError):
+                self.wait(lambda: resources <= manager.devices.keys(), wait)
+        with manager.lock:
+            lost = {one.pod for one in manager.grants if {*one.ids} - manager.healthy(one.resource)}
+            rejected = [manager.pods.pop(uid) for uid in list(manager.pods) if uid in lost]
+        self.start()
+        return rejected
+
+    @staticmethod
+    def wait(condition: Callable[[], T], timeout: float = 10.0) -> T:
+        """The condition's first true value. Raises TimeoutError."""
+        deadline = time.monotonic() + timeout
+        while not (result := condition()):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the condition did not come true within {timeout:g} s")
+            time.sleep(0.002)
+        return result

@@ -1,0 +1,106 @@
+"""The kubelet's device manager, with the faults that a plugin has to survive.
+
+As in the real one: a stream's end drops whichever client now has that resource; devices of
+finished pods are reclaimed lazily; and reclaiming forgets devices that are being allocated.
+"""
+
+import json
+import threading
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from devplug.testing.client import Client
+from devplug.testing.pods import Listed, Pod
+
+
+class Grant(NamedTuple):
+    pod: str
+    container: str
+    resource: str
+    ids: list[str]
+
+
+class Manager:
+    def __init__(self, checkpoint: Path) -> None:
+        self.lock = threading.RLock()
+        self.clients: dict[str, Client] = {}
+        self.devices: dict[str, dict[str, Listed]] = {}
+        self.pods: dict[str, Pod] = {}  # the active ones
+        self.pods_known = True  # False until a restarted kubelet has heard from the API server
+        self.grants: list[Grant] = []
+        self.in_use: defaultdict[str, set[str]] = defaultdict(set)
+        self.registrations: Counter[str] = Counter()
+        self.lists: Counter[str] = Counter()
+        self._checkpoint = checkpoint
+        self._connected: set[Client] = set()
+
+    def connect(self, resource: str, client: Client) -> None:
+        def listed(devices: dict[str, Listed]) -> None:
+            with self.lock:
+                if client in self._connected:
+                    self.devices[resource] = devices
+                    self.lists[resource] += 1
+                    self.write_checkpoint()
+
+        def ended() -> None:
+            with self.lock:
+                if client in self._connected:
+                    self._connected.remove(client)
+                    self.disconnect(resource)
+            client.close()
+
+        with self.lock:
+            self.clients[resource] = client
+            self._connected.add(client)
+            self.registrations[resource] += 1
+        client.watch(listed, ended)
+
+    def disconnect(self, resource: str) -> None:
+        with self.lock:
+            if client := self.clients.pop(resource, None):
+                self._connected.discard(client)
+                client.close()
+            if resource in self.devices:
+                listed = self.devices[resource].items()
+                self.devices[resource] = {key: Listed(False, one.numa) for key, one in listed}
+
+    def forget_plugins(self) -> None:
+        with self.lock:
+            for client in self._connected:
+                client.close()
+            self._connected, self.clients, self.devices = set(), {}, {}
+
+    def healthy(self, resource: str) -> set[str]:
+        return {key for key, one in self.devices.get(resource, {}).items() if one.healthy}
+
+    def reclaim(self) -> None:
+        with self.lock:
+            active = [grant for grant in self.grants if grant.pod in self.pods]
+            if self.pods_known and active != self.grants:
+                self.grants = active
+                self.recount()
+
+    def recount(self) -> None:
+        with self.lock:
+            self.in_use.clear()
+            for grant in self.grants:
+                self.in_use[grant.resource].update(grant.ids)
+
+    def write_checkpoint(self) -> None:
+        with self.lock:
+            entries = [
+                {
+                    "PodUID": grant.pod,
+                    "ContainerName": grant.container,
+                    "ResourceName": grant.resource,
+                    "DeviceIDs": {"-1": grant.ids},
+                    "AllocResp": "",
+                }
+                for grant in self.grants
+            ]
+            registered = {resource: sorted(self.healthy(resource)) for resource in self.devices}
+            data = {"PodDeviceEntries": entries or None, "RegisteredDevices": registered}
+            staged = self._checkpoint.with_name(".checkpoint")
+            staged.write_text(json.dumps({"Data": data, "Checksum": 0}))
+            staged.replace(self._checkpoint)

@@ -1,0 +1,80 @@
+"""gRPC over unix sockets, with methods looked up in the .proto files' own descriptors."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+# gRPC logs to stderr in a format of its own; its errors reach devplug as exceptions anyway.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+MAX_MESSAGE = 4 * 1024 * 1024  # what the kubelet receives
+
+CHANNEL_OPTIONS = (
+    ("grpc.default_authority", "localhost"),  # some kubelets refuse the encoded path
+    ("grpc.use_local_subchannel_pool", 1),  # no back-off inherited from an earlier channel
+    ("grpc.enable_http_proxy", 0),
+)
+
+
+def address(path: Path) -> str:
+    return "unix:" + quote(os.fsencode(path.absolute()))
+
+
+def handlers(
+    service: ServiceDescriptor, methods: Mapping[str, Callable[..., Any]]
+) -> "grpc.GenericRpcHandler":
+    """A method answers with a message, or with one that it has serialised already."""
+    table = {}
+    for name, function in methods.items():
+        method = service.methods_by_name[name]
+        make: Any = (
+            grpc.unary_stream_rpc_method_handler
+            if method.server_streaming
+            else grpc.unary_unary_rpc_method_handler
+        )
+        table[name] = make(function, GetMessageClass(method.input_type).FromString, _serialise)
+    return grpc.method_handlers_generic_handler(service.full_name, table)
+
+
+def stub(channel: Any, service: ServiceDescriptor, name: str) -> Any:
+    """One method, on a plain or an asyncio channel."""
+    method = service.methods_by_name[name]
+    make = channel.unary_stream if method.server_streaming else channel.unary_unary
+    parse = GetMessageClass(method.output_type).FromString
+    return make(f"/{service.full_name}/{name}", _serialise, parse)
+
+
+async def listen(path: Path, *services: "grpc.GenericRpcHandler") -> grpc.aio.Server:
+    """Serve on a socket that only this user can open. Stopping the server unlinks the path."""
+    server = grpc.aio.server(handlers=services, options=[("grpc.enable_channelz", 0)])
+    try:
+        server.add_insecure_port(address(path))
+    except RuntimeError:
+        raise OSError(f"cannot listen at {path}; is its directory writable?") from None
+    try:
+        await server.start()
+        path.chmod(0o600)
+    except BaseException:
+        await server.stop(None)
+        raise
+    return server
+
+
+async def call(
+    path: Path, service: ServiceDescriptor, name: str, request: Message, timeout: float
+) -> Any:
+    """One call on a connection of its own, so that a restarted peer needs no special care."""
+    options = (*CHANNEL_OPTIONS, ("grpc.max_receive_message_length", 4 * MAX_MESSAGE))
+    async with grpc.aio.insecure_channel(address(path), options) as channel:
+        return await stub(channel, service, name)(request, timeout=timeout)
+
+
+def _serialise(message: Message | bytes) -> bytes:
+    return message if isinstance(message, bytes) else message.SerializeToString()
