@@ -27,7 +27,7 @@ class Unreadable(BadInput):
 
 def parse(text: str) -> list[tuple[Any, Lines]]:
     """Each document that is not empty, with the line of each key and item."""
-    if text.lstrip().startswith(("{", "[")):
+    if text.lstrip().startswith(("{", "[", "//")):
         text = "\n".join(map(_json_line, text.split("\n")))
     events = yaml.parse(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader))
     try:

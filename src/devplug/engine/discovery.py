@@ -23,6 +23,8 @@ def inventory(plugin: str, found: object) -> Inventory:
                 f"{plugin}.discover must give Pool and Skipped values, not {type(item).__name__}; "
                 "yield Pool(resource, devices)"
             )
-        elif pools.setdefault(item.resource, item) is not item:
+        elif item.resource in pools:
             raise HookFailed(f"{plugin}.discover gave {item.resource} twice; join them in one Pool")
+        else:
+            pools[item.resource] = item
     return Inventory(pools, skipped)

@@ -44,7 +44,7 @@ class Watcher:
 
     def add(self, directory: str | os.PathLike[str]) -> None:
         """Watch the directory or, while it is missing, the nearest one above it. Any thread."""
-        path = os.path.abspath(directory)
+        path = os.path.realpath(directory)
         if not self._try(path) and path != (parent := os.path.dirname(path)):
             self.add(parent)
             self._try(path)  # it may have appeared before the parent was watched

@@ -26,10 +26,7 @@ class Glob:
         """Host paths in bytewise order. `visit` is told of each directory before it is read."""
         if self._literal:
             path = "/" + "/".join(map(str, self._steps))
-            visit(os.path.dirname(root + path))
-            if os.path.islink(root + path):  # it comes and goes with its target
-                visit(os.path.dirname(os.path.realpath(root + path)))
-            return [path] if follow(root, path) else []
+            return [path] if follow(root, path, visit) else []
         found, literal = [""], True
         for step in self._steps:
             if literal := literal and isinstance(step, str):

@@ -19,7 +19,7 @@ from devplug.linux.sockets import identity
 from devplug.linux.watch import Watcher
 from devplug.targets.kubelet import registration
 from devplug.targets.kubelet.service import Service
-from devplug.targets.kubelet.settings import KubeletSettings
+from devplug.targets.kubelet.settings import KubeletSettings, Patience
 from devplug.targets.kubelet.siblings import POLL, Siblings
 from devplug.wire import rpc
 
@@ -36,9 +36,15 @@ def socket_name(resource: str, instance: str) -> str:
 class _Attempt:
     """The first stream on a new socket is the kubelet's; later ones are onlookers."""
 
-    def __init__(self, wake: asyncio.Event) -> None:
+    def __init__(self, wake: asyncio.Event, patience: Patience, pause: float) -> None:
         self.opened = self.ended = False
-        self._wake = wake
+        self.deadline = time.monotonic() + pause + patience.found  # for the stream to open
+        self._wake, self._stream_within = wake, pause + patience.stream
+
+    def accepted(self) -> None:
+        """The stream follows at once, unless an older stream's end has made the kubelet hang up."""
+        self.deadline = time.monotonic() + self._stream_within
+        self._wake.set()
 
     def on_stream(self) -> Callable[[], None]:
         if self.opened:
@@ -95,13 +101,16 @@ class Endpoint:
 
     async def _serve(self, kubelet: object, pause: float) -> bool:
         """One socket, from listening until it is lost. True if the kubelet streamed from it."""
-        attempt, resource = _Attempt(self.wake), self.service.resource
+        attempt, resource = (
+            _Attempt(self.wake, self._settings.patience, pause),
+            self.service.resource,
+        )
         siblings = Siblings(self._path, self._path.name.rpartition("-")[0])
         siblings.one_has_gone()  # removes what a killed instance left
         services = [self.service.handlers(attempt.on_stream)]
         if not self._direct:
             await asyncio.sleep(pause)  # the socket itself is the registration
-            services.append(registration.watcher_handlers(resource, self._report))
+            services.append(registration.watcher_handlers(resource, attempt.accepted, self._report))
         try:
             server = await rpc.listen(self._path, *services)
         except OSError as error:
@@ -141,9 +150,9 @@ class Endpoint:
         options = self.service.options
         if self._direct and not lost():
             await registration.register(self._settings.kubelet_socket, self._path.name, resource)
-        deadline = time.monotonic() + self._settings.patience.stream
+            attempt.accepted()
         while not (attempt.opened or lost()):
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := attempt.deadline - time.monotonic()) <= 0:
                 return self._report("the kubelet asked for no device list; check its log")
             await woken(self.wake, left)
         if not attempt.opened:

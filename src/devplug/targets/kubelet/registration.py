@@ -18,7 +18,9 @@ async def register(kubelet_socket: Path, endpoint: str, resource: str) -> None:
     await rpc.call(kubelet_socket, service, "Register", request, timeout=15)
 
 
-def watcher_handlers(resource: str, refused: Callable[[str], None]) -> "grpc.GenericRpcHandler":
+def watcher_handlers(
+    resource: str, accepted: Callable[[], None], refused: Callable[[str], None]
+) -> "grpc.GenericRpcHandler":
     """The watcher route: the kubelet finds the socket and asks what it is."""
     from devplug.wire import registration_pb2 as watcher
 
@@ -29,7 +31,9 @@ def watcher_handlers(resource: str, refused: Callable[[str], None]) -> "grpc.Gen
     async def notify(
         status: watcher.RegistrationStatus, _: object
     ) -> watcher.RegistrationStatusResponse:
-        if not status.plugin_registered:
+        if status.plugin_registered:
+            accepted()
+        else:
             refused(f"the kubelet answers: {status.error}")
         return watcher.RegistrationStatusResponse()
 

@@ -126,7 +126,11 @@ class Service:
         response = pb.PreferredAllocationResponse()
         with self._ownership.pod_resources.admission():
             for container in request.container_requests:
-                response.container_responses.add(ids=await self._choose(container))
+                answer = response.container_responses.add()
+                try:
+                    answer.ids.extend(await self._choose(container))
+                except Exception:  # an error would reject the pod; no preference costs nothing
+                    log.exception("no preference for %s", self.resource)
         return response
 
     async def _choose(self, container: pb.ContainerPreferredAllocationRequest) -> list[str]:
@@ -134,8 +138,8 @@ class Service:
             return []
         request = Request(
             pool=runner.offer(self.resource).pool,
-            available=container.available_ids,
-            required=container.must_include_ids,
+            available=list(container.available_ids),
+            required=list(container.must_include_ids),
             count=container.allocation_size,
         )
         if runner.allocator.ledger.durable:

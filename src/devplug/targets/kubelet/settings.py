@@ -20,7 +20,8 @@ class Patience:
     ended: float = 2.0  # grace for a pod whose processes were seen to end
     vanished: float = 40.0  # grace otherwise: longer than the 30 s that a container has to stop
     rewrite: float = 2.0  # for the kubelet to write its checkpoint
-    stream: float = 30.0  # for the kubelet to open ListAndWatch
+    found: float = 30.0  # for the kubelet's plugin watcher to find a socket
+    stream: float = 2.0  # for the kubelet to open ListAndWatch once it has accepted a plugin
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,3 @@
+boards:
+  scratchDir: /var/lib/boards
+  reserved: [ttyACM0]

@@ -1,0 +1,36 @@
+import pytest
+from machines import Machine
+from processes import Daemons
+from stand_ins import Embedded
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path / "root")
+
+
+@pytest.fixture
+def daemons(kubelet, machine, tmp_path):
+    """Starts devplug as a process, beside the embedded kubelet."""
+    env = {
+        "DEVPLUG_KUBELET_DIR": kubelet.dir,
+        "DEVPLUG_STATE_DIR": kubelet.dir / "state",
+        "DEVPLUG_ROOT": machine.root,
+    }
+    started = Daemons(tmp_path, env)
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def serve(kubelet, machine):
+    """Like kubelet.serve, but does not wait, and takes any of the daemon's times."""
+    started = []
+
+    def start(*plugins, **options):
+        started.append(Embedded(kubelet, machine, plugins, **options))
+        return started[-1]
+
+    yield start
+    for daemon in started:
+        daemon.stop()

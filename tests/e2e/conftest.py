@@ -1,0 +1,43 @@
+"""These tests run as root inside the real-node tool's namespaces: see `make e2e`."""
+
+import os
+import shutil
+import stat
+import subprocess
+from pathlib import Path
+
+import pytest
+from e2e.cluster import control_kubelet, kubectl
+from processes import Daemons
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_dev():
+    """Cover /dev in the node's mount namespace, so that tests can plug devices in."""
+    if "REALNODE_NAME" not in os.environ:
+        pytest.exit("the end-to-end tests need a real node: run `make e2e`", 2)
+    script = """
+        mkdir /run/dev && mount -t tmpfs -o mode=755 tmpfs /run/dev && cd /run/dev
+        for name in null zero full random urandom tty kmsg fd; do cp -a /dev/$name .; done
+        for name in pts shm; do mkdir $name && mount --rbind /dev/$name $name; done
+        ln -s pts/ptmx ptmx && mount --rbind /run/dev /dev
+    """
+    subprocess.run(["sh", "-ec", script], check=True)
+
+
+@pytest.fixture
+def mknod():
+    """Makes a character device that reads as zeros (minor 5) or is always full (minor 7)."""
+    before = set(Path("/dev").iterdir())
+    yield lambda path, minor=5: os.mknod(path, stat.S_IFCHR | 0o666, os.makedev(1, minor))
+    for path in set(Path("/dev").iterdir()) - before:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@pytest.fixture
+def daemons(tmp_path):
+    started = Daemons(tmp_path, {"DEVPLUG_STATE_DIR": tmp_path / "state"})
+    yield started
+    started.close()
+    control_kubelet("start")
+    kubectl("delete", "pods", "--all", "--grace-period=1")

@@ -1,0 +1,67 @@
+from pathlib import Path
+
+import pytest
+
+import devplug
+from devplug import Device, DeviceNode, Edits, Mount, Pool, Volume
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Device(""), "1 to 63"),
+        (lambda: Device("x" * 64), "hash a longer name"),
+        (lambda: Device("a\nb"), "printable"),
+        (lambda: Device(3), "must be a str"),
+        (lambda: Device("a", replica_ids="ab"), "list of str"),
+        (lambda: Device("a", edits=[DeviceNode("/dev/a")]), "Edits value"),
+        (lambda: Device("a", attributes={"speed": 1.5}), "str, int or bool"),
+        (lambda: Pool("camera", []), "domain/name"),
+        (lambda: Pool("Example.com/a", []), "lower-case"),
+        (lambda: Pool("node.kubernetes.io/a", []), "reserves"),
+        (lambda: Pool("example.com/-a", []), "alphanumeric"),
+        (lambda: Pool("a.b/c", [Device("x"), Device("x")]), "'x' twice"),
+        (lambda: Pool("a.b/c", [Device("x"), Device("y", replica_ids=["x"])]), "'x' twice"),
+        (lambda: Pool("a.b/c", [Device("x", replica_ids=map(str, range(100_001)))]), "100,000"),
+        (lambda: Pool("a.b/c", [], policy="tight"), "unknown policy"),
+        (lambda: Pool("a.b/c", [Device("x")], links={("x", "y"): 1}), "pair of device IDs"),
+        (lambda: DeviceNode("dev/a"), "absolute"),
+        (lambda: DeviceNode("/dev/a", permissions="rx"), "rwm"),
+        (lambda: Mount("/a\0"), "NUL"),
+        (lambda: Mount("/\udcff"), "UTF-8"),
+        (lambda: Edits(env={"A=B": "c"}), "'='"),
+        (lambda: Edits(env={"A": 1}), "must be a str"),
+        (lambda: Edits(cdi=["gpu0"]), "vendor/class=name"),
+        (lambda: Edits(mounts=[Mount("/a")], volumes=[Volume("v", "/a")]), "conflicting"),
+    ],
+)
+def test_values_are_checked_when_built(build, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        build()
+
+
+@pytest.mark.parametrize(("given", "nodes"), [(None, ()), (-1, ()), ([], ()), ([1, 0, 1], (0, 1))])
+def test_unknown_numa_nodes_are_dropped(given, nodes):
+    assert Device("a", numa=given).numa_nodes == nodes
+
+
+def test_a_value_does_not_follow_what_it_was_built_from():
+    env, nodes = {"A": "1"}, [DeviceNode(Path("/dev/a"))]
+    edits = Edits(env=env, nodes=nodes)
+    env.clear()
+    nodes.clear()
+    assert edits == Edits(env={"A": "1"}, nodes=[DeviceNode("/dev/a", container_path="/dev/a")])
+
+
+def test_identical_edits_collapse_and_conflicts_name_both_sides():
+    one = Edits(nodes=[DeviceNode("/dev/a", container_path="/dev/x")], env={"A": "1"})
+    assert one.merge(one, Edits(env={"B": "2"})) == Edits(nodes=one.nodes, env={"A": "1", "B": "2"})
+    with pytest.raises(ValueError, match=r"/dev/a.* and .*/dev/b"):
+        one.merge(Edits(nodes=[DeviceNode("/dev/b", container_path="/dev/x")]))
+    with pytest.raises(ValueError, match="env A: '1' and '2'"):
+        one.merge(Edits(env={"A": "2"}))
+
+
+def test_the_manual_covers_every_public_name():
+    manual = (Path(__file__).parent.parent / "docs/plugins.md").read_text()
+    assert [name for name in devplug.__all__ if name not in manual] == []

@@ -1,0 +1,337 @@
+"""assigned and release on the kubelet, which has no such calls."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from stand_ins import RESOURCE, Hooked, Plain, allocate, prefer, things, wait
+
+from devplug import Owner, Pool
+from devplug.linux.cgroups import pod_is_running
+from devplug.targets.kubelet.owners import OwnerTracker
+from devplug.testing import Rejected, servers
+
+ONE = {RESOURCE: 1}
+
+
+@pytest.fixture
+def lists(monkeypatch, kubelet):
+    """For each List that the kubelet gets: were all devices in use also in its checkpoint?"""
+    seen, original = [], servers.Servers._list
+
+    def spy(self, *arguments):
+        manager = kubelet._manager
+        with manager.lock:
+            written = manager._checkpoint.read_text().partition("RegisteredDevices")[0]
+            in_use = [key for ids in manager.in_use.values() for key in ids]
+            seen.append(all(f'"{key}"' in written for key in in_use))
+            return original(self, *arguments)
+
+    monkeypatch.setattr(servers.Servers, "_list", spy)
+    kubelet.restart()
+    return seen
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """Waits until the tracker has looked so often that every grace time is long past."""
+    count, original = [0], OwnerTracker._look
+
+    async def spy(self):
+        count[0] += 1
+        return await original(self)
+
+    def many():
+        goal = count[0] + 20
+        wait(lambda: count[0] >= goal, 30)
+
+    monkeypatch.setattr(OwnerTracker, "_look", spy)
+    return many
+
+
+def admitted(kubelet, plugin, *containers, **options):
+    pod = kubelet.admit(*containers or [ONE], **options)
+    wait(lambda: pod.uid in plugin.pods("assigned"))
+    return pod
+
+
+def test_assigned_names_the_owner_and_release_follows_its_end(kubelet, looks):
+    kubelet.serve(plugin := Hooked("a"))
+    pod = admitted(kubelet, plugin, name="web")
+    owner = Owner(kind="pod", id=pod.uid, name="web", namespace="default", container="app0")
+    assert plugin.calls["assigned"][0].owner == owner
+    looks()
+    assert plugin.pods("release") == []
+    kubelet.delete(pod)
+    (released,) = wait(lambda: plugin.calls["release"])
+    assert (released.id, released.owner) == (plugin.calls["allocate"][0].id, owner)
+    wait(lambda: not plugin.context.allocations())
+    assert len(plugin.calls["assigned"]) == 1
+
+
+def test_assigned_is_retried_until_it_succeeds(kubelet, serve, looks):
+    daemon = serve(plugin := Hooked("a"))
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    plugin.errors["assigned"] = OSError("API server is away")
+    kubelet.admit(ONE)
+    wait(lambda: len(plugin.calls["assigned"]) >= 3)
+    assert "API server is away" in daemon.problems("nothing")
+    plugin.errors.clear()
+    wait(lambda: not daemon.problems())
+    calls = len(plugin.calls["assigned"])
+    looks()
+    assert len(plugin.calls["assigned"]) == calls
+
+
+def test_no_list_unless_an_allocation_awaits_it(kubelet, machine, lists, looks):
+    plugin = Hooked("a")
+    kubelet.serve(plugin, Plain("x", resource="example.com/other"), root=machine.root)
+    kubelet.admit({"example.com/other": 1})
+    assert lists == []
+    pod = admitted(kubelet, plugin)
+    machine.run_pod(pod.uid)
+    looks()
+    made = len(lists)
+    looks()
+    assert 0 < made == len(lists)
+
+
+@pytest.mark.parametrize("slow_resource", [RESOURCE, "example.com/other"])
+def test_no_list_during_an_allocate_while_another_pod_ends(kubelet, lists, looks, slow_resource):
+    class Slow(Plain):
+        allocate = Hooked.allocate
+
+    plugin, other = Hooked("a", "b"), Slow("x", "y", resource="example.com/other")
+    kubelet.serve(plugin, other)
+    ending = admitted(kubelet, plugin)
+    slow_plugin = plugin if slow_resource == RESOURCE else other
+    calls, gate = len(slow_plugin.calls["allocate"]), slow_plugin.hold("allocate")
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(kubelet.admit, {slow_resource: 1})
+        wait(lambda: len(slow_plugin.calls["allocate"]) > calls)
+        kubelet.delete(ending)
+        looks()
+        gate.set()
+    wait(lambda: plugin.pods("release") == [ending.uid])
+    assert kubelet.admit({slow_resource: 1}).ids != slow.result().ids
+    assert all(lists)
+
+
+def test_no_list_until_an_answer_is_in_the_checkpoint(kubelet, serve, lists, looks, monkeypatch):
+    serve(plugin := Hooked("a", "b"), unrecorded=60)
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    admitted(kubelet, plugin)
+    manager, gate, write = kubelet._manager, threading.Event(), kubelet._manager.write_checkpoint
+    monkeypatch.setattr(manager, "write_checkpoint", lambda: gate.wait(60) and write())
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(kubelet.admit, ONE)
+        wait(lambda: len(manager.grants) == 2)
+        looks()
+        gate.set()
+    wait(lambda: second.result().uid in plugin.pods("assigned"))
+    assert all(lists)
+
+
+@pytest.mark.parametrize("spare", [True, False])
+def test_a_device_that_the_kubelet_forgot_is_avoided_or_refused(kubelet, spare):
+    kubelet.serve(plugin := Hooked("a", "b", "c"))
+    ending = admitted(kubelet, plugin)
+    gate = plugin.hold("allocate")
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(kubelet.admit, ONE, name="victim")
+        wait(lambda: len(plugin.calls["allocate"]) == 2)
+        kubelet.delete(ending)
+        kubelet._servers._list()  # a monitoring agent
+        gate.set()
+    assert slow.result().ids == ["b"]
+    assert "b" not in kubelet._manager.in_use[RESOURCE]
+    if spare:
+        assert kubelet.admit({RESOURCE: 2}).ids == ["a", "c"]
+    else:
+        with pytest.raises(Rejected, match=r"'b' is held by pod .*lost track"):
+            kubelet.admit({RESOURCE: 3})
+    assert slow.result().uid not in plugin.pods("release")
+
+
+def test_allocate_refuses_a_live_pods_device_even_without_prefer(kubelet):
+    kubelet.serve(plugin := Hooked("a"))
+    admitted(kubelet, plugin, name="web")
+    with pytest.raises(grpc.RpcError, match="held by pod default/web"):
+        allocate(kubelet, ["a"])
+    assert plugin.pods("release") == []
+
+
+def test_an_init_containers_device_is_held_although_list_omits_it(kubelet, looks):
+    kubelet.serve(plugin := Hooked("a"))
+    pod = admitted(kubelet, plugin, {}, init=[ONE])
+    looks()
+    assert plugin.pods("release") == []
+    kubelet.delete(pod)
+    wait(lambda: plugin.pods("release") == [pod.uid])
+
+
+def test_overlapping_allocations_end_together_with_their_pod(kubelet, looks):
+    kubelet.serve(plugin := Hooked("a", "b"))
+    pod = kubelet.admit(ONE, ONE, init=[{RESOURCE: 2}], name="staged")
+    assert [one.ids for one in plugin.calls["allocate"]] == [("a", "b"), ("a",), ("b",)]
+    wait(lambda: len(plugin.calls["assigned"]) == 3)
+    owners = {(one.owner.name, one.owner.container, one.ids) for one in plugin.calls["assigned"]}
+    assert owners == {
+        ("staged", "init0", ("a", "b")),
+        ("staged", "app0", ("a",)),
+        ("staged", "app1", ("b",)),
+    }
+    looks()
+    assert plugin.pods("release") == []
+    kubelet.delete(pod)
+    kubelet.admit(ONE)
+    assert plugin.pods("release") == [pod.uid] * 3
+    assert plugin.order.index("allocate", plugin.order.index("release")) > 3
+
+
+def test_a_device_that_is_handed_on_is_released_first(kubelet, serve):
+    serve(plugin := Hooked("a"), vanished=60)
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    pods = []
+    for _ in range(5):
+        pods.append(kubelet.admit(ONE, name="same-name"))
+        kubelet.delete(pods[-1])
+    hooks = [hook for hook in plugin.order if hook in ("allocate", "release")]
+    assert hooks == ["allocate", "release"] * 4 + ["allocate"]
+    assert plugin.pods("release") == [pod.uid for pod in pods[:4]]
+
+
+def test_a_name_that_passes_to_a_new_pod_does_not_keep_the_old_one_alive(kubelet, serve):
+    serve(plugin := Hooked("a", "b"), vanished=0.5)
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    old = admitted(kubelet, plugin, name="db-0")
+    kubelet.delete(old)
+    assert kubelet.admit(ONE, name="db-0").ids == ["b"]
+    wait(lambda: plugin.pods("release") == [old.uid])
+
+
+def test_an_empty_list_from_a_restarted_kubelet_is_not_believed(kubelet, lists, looks):
+    kubelet.serve(plugin := Hooked("a"))
+    admitted(kubelet, plugin)
+    kubelet._manager.pods_known = False
+    kubelet.restart()
+    made = len(lists)
+    looks()
+    assert len(lists) > made
+    assert plugin.pods("release") == []
+
+
+def test_a_young_kubelet_is_not_asked(kubelet, serve, lists, looks):
+    serve(plugin := Hooked("a"), settle=3600)
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    kubelet.delete(kubelet.admit(ONE))
+    looks()
+    assert lists == plugin.pods("release") == []
+
+
+def test_a_lost_checkpoint_does_not_end_a_listed_pod(kubelet, looks):
+    kubelet.serve(plugin := Hooked("a"))
+    admitted(kubelet, plugin)
+    kubelet._manager.grants.clear()
+    kubelet.restart()
+    looks()
+    assert plugin.pods("release") == []
+
+
+@pytest.mark.parametrize("fault", ["stopped", "no pod resources", "damaged checkpoint"])
+def test_an_unreachable_kubelet_never_means_that_the_owner_is_gone(
+    kubelet, looks, fault, monkeypatch
+):
+    kubelet.serve(plugin := Hooked("a"))
+    pod = admitted(kubelet, plugin)
+    with monkeypatch.context() as patch:
+        if fault == "stopped":
+            kubelet.stop()
+        elif fault == "no pod resources":
+            (kubelet.dir / "pod-resources/kubelet.sock").unlink()
+        else:
+            patch.setattr(kubelet._manager, "write_checkpoint", lambda: None)
+            kubelet._manager._checkpoint.write_text('{"Data": {"PodDev')
+        looks()
+        kubelet.delete(pod)
+        looks()
+        assert plugin.pods("release") == []
+    kubelet.restart()
+    wait(lambda: plugin.pods("release") == [pod.uid])
+
+
+def test_a_force_deleted_pod_is_released_only_when_its_processes_end(kubelet, machine, looks):
+    kubelet.serve(plugin := Hooked("a"), root=machine.root)
+    pod = admitted(kubelet, plugin)
+    machine.run_pod(pod.uid)
+    kubelet.delete(pod)
+    with ThreadPoolExecutor() as pool:
+        looks()
+        successor = pool.submit(kubelet.admit, ONE)
+        looks()
+        assert (plugin.pods("release"), successor.done()) == ([], False)
+        machine.run_pod(pod.uid, processes=0)
+    assert (successor.result().ids, plugin.pods("release")) == (["a"], [pod.uid])
+
+
+def test_a_force_deleted_pod_that_never_stops_keeps_its_device(kubelet, machine):
+    kubelet.serve(plugin := Hooked("a", "b"), root=machine.root, hook_timeout=0.3)
+    pod = admitted(kubelet, plugin)
+    machine.run_pod(pod.uid)
+    kubelet.delete(pod)
+    assert prefer(kubelet, ["a", "b"], 1) == ["b"]
+    with pytest.raises(Rejected, match="was deleted but has not stopped"):
+        kubelet.admit({RESOURCE: 2})
+    assert plugin.pods("release") == []
+
+
+def test_where_processes_cannot_be_seen_the_long_grace_applies(kubelet, serve, looks):
+    serve(plugin := Hooked("a"), vanished=3600)
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    kubelet.delete(admitted(kubelet, plugin))
+    looks()
+    assert plugin.pods("release") == []
+
+
+@pytest.mark.parametrize("containers", [[{RESOURCE: 1, "a.b/none": 1}], [ONE, {"a.b/none": 1}]])
+def test_a_pod_that_is_rejected_after_its_allocate_is_released(kubelet, containers):
+    kubelet.serve(plugin := Hooked("a"))
+    with pytest.raises(Rejected):
+        kubelet.admit(*containers)
+    assert [one.ids for one in wait(lambda: plugin.calls["release"])] == [("a",)]
+
+
+def test_a_pod_of_the_replaced_plugin_is_adopted(kubelet):
+    kubelet.serve(Plain("a", "b"))
+    pod = kubelet.admit(ONE)
+    kubelet.stop_serving()
+    kubelet.serve(plugin := Hooked("a", "b"))
+    wait(lambda: plugin.pods("assigned") == [pod.uid])
+    kubelet.delete(pod)
+    assert wait(lambda: plugin.calls["release"])[0].devices == tuple(things("a"))
+    assert plugin.calls["allocate"] == []
+
+
+def test_an_unplugged_pool_is_still_released(kubelet):
+    kubelet.serve(plugin := Hooked("a"))
+    pod = admitted(kubelet, plugin)
+    plugin.offer(Pool("example.com/other", []))
+    wait(lambda: not kubelet.devices(RESOURCE))
+    kubelet.delete(pod)
+    assert wait(lambda: plugin.calls["release"])[0].devices == tuple(things("a"))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "kubepods/pod{uid}",
+        "pids/kubepods/burstable/pod{uid}",
+        "kubepods.slice/kubepods-pod{unit}.slice",
+        "kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-pod{unit}.slice",
+    ],
+)
+def test_processes_are_found_under_either_cgroup_driver(machine, layout):
+    assert not pod_is_running(machine.root, "1-2")
+    machine.run_pod("1-2", layout=layout)
+    assert pod_is_running(machine.root, "1-2")

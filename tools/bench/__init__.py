@@ -1,0 +1,1 @@
+"""Measures devplug beside generic-device-plugin, in one run. See docs/performance.md."""
