@@ -8,7 +8,7 @@ import pytest
 from stand_ins import RESOURCE, Hooked, Plain, allocate, prefer, things, wait
 
 from devplug import Owner, Pool
-from devplug.linux.cgroups import pod_is_running
+from devplug.linux.cgroups import PodCgroup
 from devplug.targets.kubelet.owners import OwnerTracker
 from devplug.testing import Rejected, servers
 
@@ -332,6 +332,7 @@ def test_an_unplugged_pool_is_still_released(kubelet):
     ],
 )
 def test_processes_are_found_under_either_cgroup_driver(machine, layout):
-    assert not pod_is_running(machine.root, "1-2")
+    cgroup = PodCgroup(machine.root, "1-2")
+    assert not cgroup.has_processes()
     machine.run_pod("1-2", layout=layout)
-    assert pod_is_running(machine.root, "1-2")
+    assert cgroup.has_processes()

@@ -94,7 +94,7 @@ def test_a_slow_allocate_while_another_pod_ends_gives_no_device_twice(rig, agent
     slow = rig.pod("slow")
     until(lambda: len(rig.events("allocate")) == 2)
     ending.run("(sleep 0.2; touch /tmp/end) >/dev/null 2>&1 &")
-    until(lambda: "ending" not in kubectl("get", "pods"))
+    until(lambda: "pod/ending" not in kubectl("get", "pods", "-o", "name"))
     if agent:
         monitoring_agent_lists()
     (rig.directory / "slow").unlink()

@@ -54,7 +54,8 @@ class Kubelet:
         return pb.Empty()
 
     def _follow(self, channel: grpc.Channel) -> None:
-        data: bytes
+        raw: grpc.UnaryStreamMultiCallable[bytes, bytes]
         with contextlib.suppress(grpc.RpcError, ValueError):
-            for data in channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")(b""):
+            raw = channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")
+            for data in raw(b""):
                 self._lists.put((time.perf_counter(), data))

@@ -24,11 +24,13 @@ log = logging.getLogger("devplug")
 class _Attempt:
     """What a request shares with the job that may outlive it."""
 
-    record: Record | None = None
-    abandoned = False
+    def __init__(self) -> None:
+        self.answer: asyncio.Future[tuple[Record, Edits]] = asyncio.Future()
+        self.record: Record | None = None
+        self.has_turn = False
 
     def check(self) -> None:
-        if self.abandoned:
+        if self.answer.done():
             raise Refusal("no one waits for this allocation any more")
 
 
@@ -61,21 +63,32 @@ class Allocator:
         self, resource: str, ids: Sequence[str], accepts: frozenset[str]
     ) -> tuple[Record, Edits]:
         """Raises Refusal by the deadline. The hook may run on; `release` then follows it."""
-        self._offer(resource).devices(ids)
-        attempt = _Attempt()
+        loop, attempt = asyncio.get_running_loop(), _Attempt()
+        deadline = loop.call_later(self._runtime.timing.hook_timeout, self._expire, attempt)
+        job = self._runtime.tasks.spawn(self._answer(resource, ids, accepts, attempt))
         try:
-            async with asyncio.timeout(self._runtime.timing.hook_timeout):
-                await self.turn.acquire()
-                job = self._runtime.tasks.spawn(self._prepare(resource, ids, accepts, attempt))
-                job.add_done_callback(lambda _: self.turn.release())
-                return await asyncio.shield(job)
-        except TimeoutError:
-            late = self._hooks.lateness("allocate") if attempt.record else self._still_busy()
-            self._abandon(attempt, str(late))
-            raise late from None
-        except asyncio.CancelledError:
-            self._abandon(attempt, "the caller hung up during allocate")
+            return await attempt.answer
+        except BaseException as error:
+            if not attempt.has_turn:
+                job.cancel()
+            if attempt.record and attempt.record.state == "preparing":
+                self._withhold(attempt.record, str(error) or "the caller hung up during allocate")
+            elif attempt.record and attempt.record.state == "held":  # just as the caller left
+                self.end(attempt.record)
             raise
+        finally:
+            deadline.cancel()
+
+    async def _answer(
+        self, resource: str, ids: Sequence[str], accepts: frozenset[str], attempt: _Attempt
+    ) -> None:
+        try:
+            async with self.turn:
+                attempt.has_turn = True
+                attempt.answer.set_result(await self._prepare(resource, ids, accepts, attempt))
+        except Exception as error:
+            if not attempt.answer.done():
+                attempt.answer.set_exception(error)
 
     async def _prepare(
         self, resource: str, ids: Sequence[str], accepts: frozenset[str], attempt: _Attempt
@@ -91,7 +104,7 @@ class Allocator:
             edits = self._deliverable(await self._hooks.finish("allocate", allocation), accepts)
             attempt.check()
             self.ledger.update(record, state="held")
-        except Refusal:
+        except Exception:
             self.end(record)
             raise
         if not self.ledger.durable:  # no one will ever ask about it
@@ -112,26 +125,27 @@ class Allocator:
             )
         return edits
 
-    def _still_busy(self) -> HookFailed:
-        return HookFailed(
+    def _expire(self, attempt: _Attempt) -> None:
+        busy = HookFailed(
             f"{self._hooks.plugin.name} is still in an earlier start, allocate or release after "
             f"{self._runtime.timing.hook_timeout:g} s; see devplug status"
         )
-
-    def _abandon(self, attempt: _Attempt, why: str) -> None:
-        attempt.abandoned = True
-        if attempt.record and attempt.record.state == "preparing":
-            self._withhold(attempt.record, why)
-        elif attempt.record:  # it finished in the same instant
-            self.end(attempt.record)
+        if not attempt.answer.done():
+            attempt.answer.set_exception(
+                self._hooks.lateness("allocate") if attempt.record else busy
+            )
 
     def adopt(
         self, resource: str, ids: Sequence[str], accepts: frozenset[str], owner: Owner
     ) -> None:
-        """Record an allocation that the target knows of and the ledger does not."""
+        """Record an allocation that the target knows of and the ledger does not.
+
+        IDs that the pool lacks stay in `ids`, and have no entry in `devices`.
+        """
         pool = self._offer(resource).pool
-        found = (pool.by_id.get(key) or Device(key, healthy=False, reason="absent") for key in ids)
-        devices = list({device.id: device for device in found}.values())
+        devices = list(
+            {pool.by_id[key].id: pool.by_id[key] for key in ids if key in pool.by_id}.values()
+        )
         record = Record(_allocation(pool, ids, devices, accepts, owner), "held", time.time())
         self.ledger.add(record)
 

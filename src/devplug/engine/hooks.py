@@ -87,12 +87,13 @@ class Hooks:
 
     async def _invoke(self, hook: str, arguments: tuple[object, ...]) -> Any:
         method = getattr(self.plugin, hook)
-        if inspect.iscoroutinefunction(method) or not defines(self.plugin, hook):
-            result = method(*arguments)
-        else:
-            result = await in_thread(lambda: _unroll(method(*arguments)))
-        if inspect.isawaitable(result):
-            result = _unroll(await result)
+        if not defines(self.plugin, hook):
+            return method(*arguments)
+        if inspect.iscoroutinefunction(method):
+            result = await method(*arguments)
+        elif inspect.isawaitable(result := await in_thread(lambda: _unroll(method(*arguments)))):
+            result = await result  # an async hook behind a plain decorator
+        result = _unroll(result)
         if isinstance(result, AsyncIterable):
             result = [item async for item in result]
         return result

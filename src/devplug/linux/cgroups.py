@@ -4,14 +4,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
-def pod_is_running(root: Path, uid: str) -> bool:
-    """False also where the host's cgroups are out of sight, so False alone proves nothing."""
-    for directory in _places(root / "sys/fs/cgroup", uid):
-        try:
-            return int((directory / "pids.current").read_bytes()) > 0
-        except (OSError, ValueError):
-            continue
-    return False
+class PodCgroup:
+    def __init__(self, root: Path, uid: str) -> None:
+        self._counters = [place / "pids.current" for place in _places(root / "sys/fs/cgroup", uid)]
+
+    def has_processes(self) -> bool:
+        """False also where the host's cgroups are out of sight, so False alone proves nothing."""
+        for counter in self._counters:
+            try:
+                processes = int(counter.read_bytes())
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except (OSError, ValueError):  # in doubt, a pod that was seen is still there
+                return len(self._counters) == 1
+            self._counters = [counter]
+            return processes > 0
+        return False
 
 
 def _places(top: Path, uid: str) -> Iterator[Path]:

@@ -25,7 +25,9 @@ def mapping(what: str, value: Mapping[K, T]) -> Mapping[K, T]:
 
 
 def sequence(what: str, values: Iterable[T], kind: type[T]) -> tuple[T, ...]:
-    if isinstance(values, str) or not isinstance(values, Iterable):
+    if type(values) not in (list, tuple) and (
+        isinstance(values, str) or not isinstance(values, Iterable)
+    ):
         raise TypeError(f"{what} must be a list of {kind.__name__}, not {values!r}")
     items = tuple(values)
     for item in items:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from devplug.engine.problems import Problems
 from devplug.linux.sockets import identity
 
 
@@ -36,9 +37,9 @@ class _File(msgspec.Struct):
 class Checkpoint:
     """None stands for a checkpoint that cannot be had, which proves nothing about any pod."""
 
-    def __init__(self, path: Path, resend: Callable[[], bool]) -> None:
+    def __init__(self, path: Path, resend: Callable[[], bool], problems: Problems) -> None:
         self.path = path
-        self._resend = resend
+        self._resend, self._problems = resend, problems
         self._version: object = None
         self._entries: list[Entry] | None = None
 
@@ -49,6 +50,7 @@ class Checkpoint:
             try:
                 stored = msgspec.json.decode(self.path.read_bytes(), type=_File)
                 self._entries = [_entry(one) for one in stored.Data.PodDeviceEntries or ()]
+                self._problems.clear(self)
             except (OSError, msgspec.MsgspecError):
                 self._entries = None
         return self._entries
@@ -56,6 +58,10 @@ class Checkpoint:
     async def fresh(self, timeout: float) -> list[Entry] | None:
         """As the kubelet has it now. It writes the file for every device list that it receives."""
         if self.read() is None:
+            cure = "mount its directory into devplug's pod, or set --kubelet-dir"
+            self._problems.report(
+                self, f"cannot read {self.path}, so releases wait; {cure}", "nothing"
+            )
             return None
         # File times tick coarsely and inodes are reused: let the next write look different.
         await asyncio.sleep(0.01)

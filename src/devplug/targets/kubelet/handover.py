@@ -37,7 +37,7 @@ class Handover:
         entries = await self._checkpoint.fresh(self._patience.rewrite)
         holders = self._holders(resource, free, entries)
         live = [pod for pod in holders if entries is None or pod.is_in(entries)]
-        stopping = [pod for pod in holders if self._holdings.running(pod)]
+        stopping = [pod for pod in holders if pod.is_running()]
         for avoided in (live + stopping, live):
             if len(usable := free - _ids(avoided, resource)) + len(required) >= request.count:
                 return _only(request, usable, required)
@@ -68,13 +68,13 @@ class Handover:
             pod is latest
             and offered_free.isdisjoint(ids)
             and pod.listed.isdisjoint(pod.holds(resource, set(ids)))
-            and not self._holdings.running(pod)
+            and not pod.is_running()
         )
 
     async def _wait_for_exit(self, pod: Pod, resource: str, ids: list[str]) -> None:
         """The kubelet frees a force-deleted pod's devices before its container has stopped."""
         deadline = time.monotonic() + self._timeout
-        while self._holdings.running(pod):
+        while pod.is_running():
             if time.monotonic() > deadline:
                 raise Refusal(
                     f"{resource} {some(ids)} is still in use by {pod.owner}, which was deleted "

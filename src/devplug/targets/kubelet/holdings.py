@@ -8,7 +8,7 @@ from typing import NamedTuple
 from devplug.engine.allocator import Allocator
 from devplug.engine.core import Engine
 from devplug.engine.records import Record
-from devplug.linux.cgroups import pod_is_running
+from devplug.linux.cgroups import PodCgroup
 from devplug.model.allocations import Owner
 from devplug.model.errors import Refusal
 from devplug.targets.kubelet.checkpoint import Entry
@@ -26,7 +26,8 @@ class Holding(NamedTuple):
 class Pod:
     """Allocations that end together. One that no checkpoint has shown is a Pod without a UID."""
 
-    uid: str | None
+    uid: str | None = None
+    cgroup: PodCgroup | None = None
     holdings: list[Holding] = field(default_factory=list)
     first_seen: float = field(default_factory=time.monotonic)
     last_active: float = field(default_factory=time.monotonic)  # admitted, or seen running
@@ -47,6 +48,12 @@ class Pod:
             if record.allocation.resource == resource and not ids.isdisjoint(record.allocation.ids)
         ]
 
+    def is_running(self) -> bool:
+        if not (self.cgroup and self.cgroup.has_processes()):
+            return False
+        self.ran, self.last_active, self.absent_since = True, time.monotonic(), None
+        return True
+
     def is_in(self, entries: list[Entry]) -> bool:
         return any(entry.pod == self.uid for entry in entries)
 
@@ -65,27 +72,23 @@ class Holdings:
         try:
             self._match(entries or [])
             self._engine.runtime.problems.clear(self)
-        except (Refusal, ValueError) as error:
+        except Refusal as error:
             self._engine.runtime.problems.report(self, f"cannot record an owner: {error}")
-            raise Refusal(f"cannot record an owner: {error}") from error
+            raise
         grouped: dict[object, list[Holding]] = {}
         for holding in self._all():
             if holding.record.state == "held":
                 owner = holding.record.allocation.owner
                 grouped.setdefault(owner.id if owner else holding.record, []).append(holding)
-        self._pods = {
-            key: self._pods.get(key) or Pod(key if isinstance(key, str) else None)
-            for key in grouped
-        }
+        self._pods = {key: self._pods.get(key) or self._new(key) for key in grouped}
         for key, pod in self._pods.items():
             pod.holdings = grouped[key]
         return list(self._pods.values())
 
-    def running(self, pod: Pod) -> bool:
-        if not pod.uid or not pod_is_running(self._engine.runtime.root, pod.uid):
-            return False
-        pod.ran, pod.last_active, pod.absent_since = True, time.monotonic(), None
-        return True
+    def _new(self, key: object) -> Pod:
+        return (
+            Pod(key, PodCgroup(self._engine.runtime.root, key)) if isinstance(key, str) else Pod()
+        )
 
     def _all(self) -> list[Holding]:
         return [

@@ -44,7 +44,7 @@ class OwnerTracker:
     async def _look(self) -> bool:
         """Whether there is anything left to look after."""
         pods = self._holdings.pods(self._checkpoint.read())
-        idle = [pod for pod in pods if not self._holdings.running(pod)]
+        idle = [pod for pod in pods if not pod.is_running()]
         if not self._pod_resources.settled():
             for pod in pods:
                 pod.absent_since = None
@@ -100,7 +100,7 @@ class OwnerTracker:
                 continue
             pod.absent_since = pod.absent_since or now
             grace = self._patience.ended if pod.ran else self._patience.vanished
-            if now - pod.absent_since >= grace and not self._holdings.running(pod):
+            if now - pod.absent_since >= grace and not pod.is_running():
                 pod.end()
 
 

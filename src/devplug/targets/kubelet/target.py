@@ -29,7 +29,8 @@ class KubeletTarget:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._leaving: dict[str, asyncio.TimerHandle] = {}
         self._watcher = Watcher(self._wake_endpoints, suffix=".sock")
-        checkpoint, holdings = Checkpoint(settings.checkpoint, self._resend), Holdings(engine)
+        checkpoint = Checkpoint(settings.checkpoint, self._resend, runtime.problems)
+        holdings = Holdings(engine)
         self._pod_resources = PodResources(settings, checkpoint, runtime.problems)
         self._tracker = OwnerTracker(holdings, checkpoint, self._pod_resources, patience)
         handover = Handover(holdings, checkpoint, patience, runtime.timing.hook_timeout)
