@@ -1,16 +1,20 @@
 """The kubelet, the socket or the plugin fails, and capacity comes back by itself."""
 
 import asyncio
+import base64
 import shutil
 import signal
+from pathlib import Path
 
+import grpc
 import pytest
 from machines import EXAMPLES
-from stand_ins import RESOURCE, Hooked, Plain, client, things, wait
+from stand_ins import RESOURCE, Hooked, Plain, allocate, client, things, wait
 
 from devplug import Plugin, Pool
 from devplug.engine.hooks import MAX_LATE_CALLS
 from devplug.testing import Listed, Rejected
+from devplug.testing.client import Client
 
 OTHER = "example.com/other"
 both_routes = pytest.mark.parametrize("route", ["direct", "watcher"])
@@ -206,9 +210,10 @@ def test_a_hung_allocate_fails_one_pod_and_holds_its_device(kubelet, serve, kind
     gate = plugin.hold("allocate")
     with pytest.raises(Rejected, match=r"allocate did not return within 0\.3 s"):
         kubelet.admit({RESOURCE: 1})
-    wait(lambda: kubelet.devices(RESOURCE) == {"a": Listed(False), "b": Listed(True)})
-    with pytest.raises(Rejected, match="still in an earlier"):
-        kubelet.admit({RESOURCE: 1})
+    wait(lambda: kubelet.devices(RESOURCE) == {"a": Listed(False), "b": Listed(False)})
+    with pytest.raises(grpc.RpcError, match="allocate did not return"):
+        allocate(kubelet, ["b"])
+    assert "allocate did not return" in daemon.problems("readiness")
     assert kubelet.admit({OTHER: 1}).ids == ["x"]
     assert "is stuck" in wait(lambda: daemon.problems("liveness"))
     assert (len(plugin.calls["allocate"]), plugin.calls["release"]) == (1, [])
@@ -254,3 +259,56 @@ def test_a_resource_has_one_plugin_and_passes_on_when_that_one_drops_it(kubelet,
     assert list(kubelet.devices(RESOURCE)) == ["a"]
     first.offer()
     wait(lambda: list(kubelet.devices(RESOURCE)) == ["b"] and not daemon.problems())
+
+
+@pytest.mark.parametrize(
+    "name", [f"gdp-{base64.b64encode(RESOURCE.encode()).decode()}-1.sock", "example.com_thing.sock"]
+)
+def test_another_program_takes_the_resource_over_and_ends(kubelet, name):
+    kubelet.serve(Plain("a"))
+    own, manager = client(kubelet).path, kubelet._manager
+    (foreign := own.with_name(name)).symlink_to(own)
+    manager.connect(RESOURCE, Client(foreign))
+    wait(lambda: manager.lists[RESOURCE] == 2)
+    manager.disconnect(RESOURCE)
+    foreign.unlink()
+    registered_again(kubelet, 3)
+
+
+def test_a_corrected_config_replaces_a_plugin_that_hangs(kubelet, serve):
+    gate = (stuck := Plain("a")).hold("discover")
+    daemon = serve(stuck, hook_timeout=0.2)
+    wait(lambda: stuck.calls["discover"])
+    daemon.load(Plain("b"))
+    assert list(wait(lambda: kubelet.devices(RESOURCE))) == ["b"]
+    gate.set()
+
+
+@pytest.mark.parametrize("fault", ["release hangs", "start fails after a reload"])
+def test_a_plugin_that_cannot_allocate_attracts_no_pod_and_still_releases(kubelet, serve, fault):
+    daemon = serve(plugin := Hooked("a", "b"), hook_timeout=0.3)
+    registered_again(kubelet, 1)
+    pod = kubelet.admit({RESOURCE: 1})
+    gate = plugin.hold("release")
+    if fault == "start fails after a reload":
+        (plugin := Hooked("a", "b")).errors["start"] = OSError("no library")
+        daemon.load(plugin)
+        wait(lambda: plugin.calls["start"])
+        daemon.load()
+    kubelet.delete(pod)
+    wait(lambda: kubelet.allocatable(RESOURCE) == 0 and daemon.problems("readiness"))
+    gate.set()
+    plugin.errors.clear()
+    wait(lambda: plugin.pods("release") == [pod.uid] and not daemon.problems())
+
+
+def test_missing_rights_are_not_taken_for_a_missing_kubelet(kubelet, serve, monkeypatch):
+    original = Path.stat
+
+    def stat(path, **options):
+        if path.name == "kubelet.sock":
+            raise PermissionError
+        return original(path, **options)
+
+    monkeypatch.setattr(Path, "stat", stat)
+    assert "run devplug as root" in wait(serve(Plain("a")).problems)

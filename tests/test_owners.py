@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from stand_ins import RESOURCE, Hooked, Plain, allocate, prefer, things, wait
+from stand_ins import RESOURCE, Hooked, Plain, allocate, client, prefer, things, wait
 
 from devplug import Owner, Pool
 from devplug.linux.cgroups import PodCgroup
 from devplug.targets.kubelet.owners import OwnerTracker
-from devplug.testing import Rejected, servers
+from devplug.targets.kubelet.service import Service
+from devplug.testing import Listed, Rejected, servers
 
 ONE = {RESOURCE: 1}
 
@@ -187,7 +188,8 @@ def test_overlapping_allocations_end_together_with_their_pod(kubelet, looks):
     kubelet.delete(pod)
     kubelet.admit(ONE)
     assert plugin.pods("release") == [pod.uid] * 3
-    assert plugin.order.index("allocate", plugin.order.index("release")) > 3
+    hooks = [hook for hook in plugin.order if hook in ("allocate", "release")]
+    assert hooks == ["allocate"] * 3 + ["release"] * 3 + ["allocate"]
 
 
 def test_a_device_that_is_handed_on_is_released_first(kubelet, serve):
@@ -336,3 +338,83 @@ def test_processes_are_found_under_either_cgroup_driver(machine, layout):
     assert not cgroup.has_processes()
     machine.run_pod("1-2", layout=layout)
     assert cgroup.has_processes()
+
+
+def forget(kubelet):
+    """As after someone's List, and with aligned devices so few that the kubelet does not ask."""
+    kubelet._manager.in_use.clear()
+    client(kubelet).options.get_preferred_allocation_available = False
+
+
+def test_a_pod_that_was_just_admitted_is_told_from_one_under_admission(kubelet, serve, machine):
+    serve(Hooked("a"), settle=3600)
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    machine.run_pod(kubelet.admit(ONE, init=[ONE]).uid, processes=0)
+    forget(kubelet)
+    with pytest.raises(Rejected, match="lost track"):
+        kubelet.admit(ONE)
+
+
+def test_a_device_that_two_pods_came_to_hold_is_released_after_both(kubelet, serve, looks):
+    serve(plugin := Hooked("a"), quiet=0.1)
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    first = kubelet.admit({}, init=[ONE])  # neither List nor a cgroup shows what it holds
+    forget(kubelet)
+    second = admitted(kubelet, plugin)
+    kubelet.delete(first)
+    looks()
+    assert plugin.pods("release") == []
+    kubelet.delete(second)
+    wait(lambda: plugin.pods("release") == [first.uid, second.uid])
+
+
+def test_a_rejected_pods_allocation_is_not_mistaken_for_the_next_pods(kubelet, monkeypatch):
+    kubelet.serve(plugin := Hooked("a"))
+    monkeypatch.setattr(Service, "resend", lambda _: False)
+    with pytest.raises(Rejected):
+        kubelet.admit({RESOURCE: 1, "a.b/none": 1})
+    admitted(kubelet, plugin)
+    rejected, live = plugin.calls["allocate"]
+    assert [one.id for one in plugin.calls["release"]] == [rejected.id]
+    assert plugin.calls["assigned"][0].id == live.id
+
+
+def test_a_container_that_is_given_other_devices_keeps_both_from_other_pods(kubelet, monkeypatch):
+    kubelet.serve(plugin := Hooked("a", "b"))
+    monkeypatch.setattr("uuid.uuid4", lambda: "static")
+    admitted(kubelet, plugin)
+    kubelet._manager.grants.clear()
+    kubelet._manager.recount()
+    pod = kubelet.admit(ONE)
+    wait(lambda: kubelet.devices(RESOURCE) == {"a": Listed(False), "b": Listed(True)})
+    kubelet.delete(pod)
+    wait(lambda: len(plugin.calls["release"]) == kubelet.allocatable(RESOURCE) == 2)
+
+
+def test_a_kubelet_that_lost_its_checkpoint_cannot_hand_a_device_on(kubelet):
+    kubelet.serve(plugin := Hooked("a"))
+    admitted(kubelet, plugin)
+    kubelet.stop()
+    kubelet._manager.grants.clear()
+    kubelet._manager.recount()
+    kubelet._manager._checkpoint.unlink()
+    kubelet.start()
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    with pytest.raises(Rejected, match="lost track"):
+        kubelet.admit(ONE)
+    assert plugin.pods("release") == []
+
+
+def test_a_hung_assigned_does_not_cost_the_next_pod(kubelet):
+    gate = (plugin := Hooked("a")).hold("assigned")
+    kubelet.serve(plugin, hook_timeout=3)
+    kubelet.delete(admitted(kubelet, plugin))
+    assert kubelet.admit(ONE).ids == ["a"]
+    gate.set()
+
+
+def test_only_a_ledgers_resource_gets_an_unchanged_list(kubelet):
+    kubelet.serve(Plain("x", resource="a.b/first"), plugin := Hooked("a"))
+    kubelet.delete(admitted(kubelet, plugin))
+    wait(lambda: plugin.calls["release"])
+    assert kubelet._manager.lists["a.b/first"] == 1

@@ -5,6 +5,7 @@ could be checked, and would drop repeated keys and the text of numbers.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,13 @@ from devplug.model.errors import BadInput, KeyPath
 
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # an alias counts as all that it stands for
+
+_CURES = (
+    ("\t", "indent with spaces, not tabs"),
+    ("\xa0", "replace the no-break space with a plain one"),
+    ("```", "remove the Markdown fence"),
+    (r"/\w*\[", "quote a path that has brackets"),
+)
 
 Lines = dict[KeyPath, int]
 
@@ -36,8 +44,8 @@ def parse(text: str) -> list[tuple[Any, Lines]]:
         mark = error.problem_mark or error.context_mark
         line, column = (mark.line, mark.column) if mark else (0, 0)
         problem = " ".join(filter(None, (error.problem, error.context)))
-        if "\t" in "".join(text.splitlines()[line : line + 1]):
-            problem += "; indent with spaces, not tabs"
+        nearby = "".join(text.splitlines()[max(line - 1, 0) : line + 1])
+        problem += next((f"; {cure}" for sign, cure in _CURES if re.search(sign, nearby)), "")
         raise Unreadable(line + 1, f"not valid YAML at column {column + 1}: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1

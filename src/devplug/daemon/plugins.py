@@ -11,6 +11,8 @@ from devplug.engine.runner import check_plugin
 from devplug.model.errors import BadInput, ConfigError, suggest
 from devplug.plugin import Plugin
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
 
 class PluginBuilder:
     """A plugin whose section has not changed is given again, so a reload leaves it running."""
@@ -49,7 +51,8 @@ class PluginBuilder:
         except BadInput:
             raise
         except Exception as error:
-            raise ConfigError(f"cannot build {kind.__name__}: {_explain(error)}") from None
+            message = f"{kind.__name__}.from_config cannot build it: {_explain(error)}"
+            raise ConfigError(message) from None
         plugin.name = name
         return plugin
 
@@ -87,7 +90,7 @@ def _load(module_name: str, name: str) -> type[Plugin]:
         if isinstance(value, type) and issubclass(value, Plugin) and value is not Plugin
     }
     if name not in plugins:
-        raise BadInput(f"{module!r} has no Plugin subclass {name!r}; {suggest(name, plugins)}")
+        raise BadInput(f"{module_name} has no Plugin subclass {name!r}; {suggest(name, plugins)}")
     return plugins[name]
 
 
@@ -96,5 +99,5 @@ def _explain(error: Exception) -> str:
     import traceback
 
     last = traceback.extract_tb(error.__traceback__)[-1]
-    where = "" if last.filename.startswith("<") else f" ({last.filename}:{last.lineno})"
+    where = "" if last.filename.startswith(("<", _PACKAGE)) else f" ({last.filename}:{last.lineno})"
     return f"{type(error).__name__}: {error}{where}"

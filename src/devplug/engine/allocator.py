@@ -44,6 +44,7 @@ class Allocator:
     ) -> None:
         self.ledger = Ledger()
         self.turn = asyncio.Lock()  # held during allocate and release, and while not started
+        self.blocked = ""  # why the turn cannot be had: its holder is late, or cannot start
         self._hooks, self._runtime, self._offer, self._changed = hooks, runtime, offer, changed
         self._release_due = asyncio.Event()
         self._retry_at: dict[Record, float] = {}
@@ -63,6 +64,8 @@ class Allocator:
         self, resource: str, ids: Sequence[str], accepts: frozenset[str]
     ) -> tuple[Record, Edits]:
         """Raises Refusal by the deadline. The hook may run on; `release` then follows it."""
+        if self.blocked:  # waiting would hold up every pod on the node
+            raise HookFailed(self.blocked)
         loop, attempt = asyncio.get_running_loop(), _Attempt()
         deadline = loop.call_later(self._runtime.timing.hook_timeout, self._expire, attempt)
         job = self._runtime.tasks.spawn(self._answer(resource, ids, accepts, attempt))
@@ -72,7 +75,7 @@ class Allocator:
             if not attempt.has_turn:
                 job.cancel()
             if attempt.record and attempt.record.state == "preparing":
-                self._withhold(attempt.record, str(error) or "the caller hung up during allocate")
+                self.withhold(attempt.record, str(error) or "the caller hung up during allocate")
             elif attempt.record and attempt.record.state == "held":  # just as the caller left
                 self.end(attempt.record)
             raise
@@ -101,7 +104,7 @@ class Allocator:
         self.ledger.add(record)
         attempt.record = record
         try:
-            edits = self._deliverable(await self._hooks.finish("allocate", allocation), accepts)
+            edits = self._deliverable(await self._in_turn("allocate", allocation), accepts)
             attempt.check()
             self.ledger.update(record, state="held")
         except Exception:
@@ -110,6 +113,22 @@ class Allocator:
         if not self.ledger.durable:  # no one will ever ask about it
             self.ledger.remove(record)
         return record, edits
+
+    async def _in_turn(self, hook: str, allocation: Allocation) -> object:
+        try:
+            return await self._hooks.finish(hook, allocation, on_late=self.block)
+        finally:
+            self.block(None)
+
+    def block(self, error: Refusal | None) -> None:
+        """While no allocation can be made, every device is unhealthy, so no pod is sent here."""
+        if error:
+            self._runtime.problems.report(self, str(error))
+        else:
+            self._runtime.problems.clear(self)
+        if (blocked := str(error or "")) != self.blocked:
+            self.blocked = blocked
+            self._changed()
 
     def _deliverable(self, edits: object, accepts: frozenset[str]) -> Edits:
         name = self._hooks.plugin.name
@@ -217,16 +236,13 @@ class Allocator:
                 await self._release(record)
 
     async def _release(self, record: Record) -> None:
-        def withhold(error: Refusal) -> None:
-            self._withhold(record, str(error))
-
-        if call := self._assigned_calls.get(record):
-            await asyncio.wait([call], timeout=self._runtime.timing.hook_timeout)
+        if call := self._assigned_calls.get(record):  # briefly: the next pod may be waiting
+            await asyncio.wait([call], timeout=self._runtime.timing.hook_timeout / 10)
         try:
-            await self._hooks.finish("release", record.allocation, on_late=withhold)
+            await self._in_turn("release", record.allocation)
             self.ledger.remove(record)
         except Refusal as error:
-            withhold(error)
+            self.withhold(record, str(error))
             self._retry_at[record] = time.monotonic() + next(self._retry_delays)
             self._release_due.set()  # so that keep_releasing sees the new time
             return
@@ -239,7 +255,7 @@ class Allocator:
             log.info("released %s %s", allocation.resource, " ".join(allocation.ids))
         self._changed()
 
-    def _withhold(self, record: Record, why: str) -> None:
+    def withhold(self, record: Record, why: str) -> None:
         record.trouble = why
         message = f"{why}; devices of {record.allocation.resource} are held back until released"
         self._runtime.problems.report(record, message, "nothing")

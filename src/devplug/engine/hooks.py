@@ -103,7 +103,10 @@ class Hooks:
         text = text.encode(errors="replace").decode()
         if self._last_error.get(hook) != text:  # a retried hook would fill the log
             self._last_error[hook] = text
-            log.error("%s.%s raised", self.plugin.name, hook, exc_info=error)
+            frames = error.__traceback__
+            while frames and frames.tb_frame.f_code.co_filename == __file__:
+                frames = frames.tb_next  # the author's own frames are the ones of use
+            log.error("%s.%s raised", self.plugin.name, hook, exc_info=(type(error), error, frames))
         return HookFailed(f"{self.plugin.name}.{hook} failed: {text}")
 
 

@@ -29,6 +29,10 @@ class Problems:
             self._current[key] = problem
             log.log(logging.WARNING if fails == "nothing" else logging.ERROR, "%s", message)
 
+    def forget(self, key: Hashable) -> None:
+        """It was not resolved, but no longer matters."""
+        self._current.pop(key, None)
+
     def clear(self, key: Hashable) -> None:
         if problem := self._current.pop(key, None):
             log.info("resolved: %s", problem.message)

@@ -54,12 +54,13 @@ class Runner:
 
     def offer(self, resource: str) -> Offer:
         pool = self.inventory.pools.get(resource) if self.inventory else None
-        return Offer(pool or Pool(resource, ()), self._stale, self.allocator.withheld(resource))
+        stale = self.allocator.blocked or self._stale
+        return Offer(pool or Pool(resource, ()), stale, self.allocator.withheld(resource))
 
     async def run(self) -> None:
         """Returns when the plugin has been removed and holds nothing."""
         delays = back_off(self._runtime.timing.retry)
-        while self._wanted or (self._started and self.allocator.ledger.records()):
+        while self._wanted or self.allocator.ledger.records():
             began = time.monotonic()
             try:
                 pause = await self._step()
@@ -72,6 +73,7 @@ class Runner:
             await woken(self._wake, pause)
         await self.stop()
         self._recovered()
+        self.allocator.block(None)
 
     async def stop(self) -> None:
         if self._started:
@@ -82,11 +84,12 @@ class Runner:
 
     async def _step(self) -> float | None:
         """Do what is due, and say when to look again."""
-        if self._wanted and (self._wanted is not self.hooks.plugin or not self._started):
-            await self._start(self._wanted)
+        plugin = self._wanted or self.hooks.plugin
+        if plugin is not self.hooks.plugin or not self._started:
+            await self._start(plugin)
             if self.standby:
                 return self._runtime.timing.retry
-        answer = await self.hooks.finish("discover", on_late=self._failing) if self._wanted else []
+        answer = await self._until_replaced("discover") if self._wanted else []
         found = inventory(self.name, answer)
         differs = found != self.inventory or self._stale
         self._recovered()
@@ -104,6 +107,7 @@ class Runner:
         await self.stop()
         if not ledger.durable and (defines(plugin, "release") or defines(plugin, "assigned")):
             self.standby = not ledger.open(self._runtime, self.name)
+            allocator.block(None)
             if self.standby:
                 message = f"{self.name} waits for another devplug that serves it to end"
                 self._runtime.problems.report(self, message, "nothing")
@@ -111,12 +115,27 @@ class Runner:
             allocator.recover()
         plugin.context = PluginContext(self.name, self._runtime, ledger, self._wake)
         self.hooks.plugin = plugin
-        await self.hooks.finish("start", on_late=self._failing)
+        await self._until_replaced("start")
         self._started, self._has_turn = True, False
         allocator.turn.release()
+        allocator.block(None)
+
+    async def _until_replaced(self, hook: str) -> object:
+        """Waits past the deadline, since a second call would only hang too, but not a reload."""
+        call = self._runtime.tasks.spawn(self.hooks.finish(hook))
+        while True:
+            await asyncio.wait([call], timeout=self._runtime.timing.hook_timeout)
+            if call.done():
+                return call.result()
+            if self._wanted is not self.hooks.plugin:
+                raise self.hooks.lateness(hook)
+            self._failing(self.hooks.lateness(hook))
 
     def _failing(self, error: Refusal) -> None:
-        self._runtime.problems.report(self, str(error))
+        if self._started:
+            self._runtime.problems.report(self, str(error))
+        else:
+            self.allocator.block(error)
         if self._grace is None:
             grace = self._runtime.timing.discovery_grace
             self._grace = asyncio.get_running_loop().call_later(grace, self._distrust, error)

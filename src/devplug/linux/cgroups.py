@@ -8,6 +8,14 @@ class PodCgroup:
     def __init__(self, root: Path, uid: str) -> None:
         self._counters = [place / "pids.current" for place in _places(root / "sys/fs/cgroup", uid)]
 
+    def in_sight(self) -> bool:
+        """Whether the kubelet's cgroups can be seen at all."""
+        return any(counter.parent.parent.is_dir() for counter in self._counters)
+
+    def exists(self) -> bool:
+        """The kubelet makes it right after the pod's admission."""
+        return any(counter.exists() for counter in self._counters)
+
     def has_processes(self) -> bool:
         """False also where the host's cgroups are out of sight, so False alone proves nothing."""
         for counter in self._counters:

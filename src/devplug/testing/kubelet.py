@@ -102,6 +102,9 @@ class Kubelet:
         self, *containers: Mapping[str, int], init: Sequence[Mapping[str, int]] = (), name: str = ""
     ) -> Pod:
         """Admit and start a pod, given each container's limits. Raises Rejected."""
+        for limits in (*init, *containers):
+            if not isinstance(limits, Mapping) or not all(type(n) is int for n in limits.values()):
+                raise TypeError(f'expected limits such as {{"example.com/gpu": 1}}, not {limits!r}')
         members = [
             *(Container(f"init{n}", limits, init=True) for n, limits in enumerate(init)),
             *(Container(f"app{n}", limits) for n, limits in enumerate(containers or [{}])),

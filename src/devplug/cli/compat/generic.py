@@ -87,6 +87,8 @@ def _section(
         resources = [_parse(flag, flag.data, Resource) for flag in flags]
     elif listed:
         resources = _parse(document, file[listed], list[Resource], listed)
+    elif "generic" in file:
+        raise BadInput(f"{document.source} is devplug's own format; give it to `devplug serve`")
     else:
         raise BadInput("no device is given; use --device, or `devices` in the config file")
     if not domain:

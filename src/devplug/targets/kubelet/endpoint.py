@@ -83,19 +83,24 @@ class Endpoint:
                 # The kubelet must see the old stream end first, or it drops the new one instead.
                 pause = next(delays) + (0.05 if streamed else 0)
         finally:
-            self._runtime.problems.clear(self)
+            self._runtime.problems.forget(self)
 
     def _kubelet(self) -> object:
         """Changes when the kubelet restarts; None while there is nowhere to register."""
         self._watcher.add(self._settings.socket_dir)
         if self._direct:
             return identity(self._settings.kubelet_socket)
-        return self._settings.socket_dir.is_dir() or None
+        return os.path.isdir(self._settings.socket_dir) or None
 
     async def _find_kubelet(self) -> object:
         while (kubelet := self._kubelet()) is None:
             missing = self._settings.kubelet_socket if self._direct else self._settings.socket_dir
-            self._report(f"{missing} does not exist; start the kubelet, or set --kubelet-dir")
+            try:
+                missing.stat()
+            except PermissionError:
+                self._report(f"no permission to reach {missing}; run devplug as root")
+            except OSError:
+                self._report(f"{missing} does not exist; start the kubelet, or set --kubelet-dir")
             await woken(self.wake, 5)  # a mount that appears causes no event
         return kubelet
 
@@ -105,7 +110,7 @@ class Endpoint:
             _Attempt(self.wake, self._settings.patience, pause),
             self.service.resource,
         )
-        siblings = Siblings(self._path, self._path.name.rpartition("-")[0])
+        siblings = Siblings(self._path, resource)
         siblings.one_has_gone()  # removes what a killed instance left
         services = [self.service.handlers(attempt.on_stream)]
         if not self._direct:
@@ -120,8 +125,11 @@ class Endpoint:
         try:
             await self._register_and_hold(attempt, kubelet, siblings, pause)
         except grpc.aio.AioRpcError as error:
-            if pause > 0.05 or error.code() != grpc.StatusCode.UNAVAILABLE:  # not just starting
-                self._report(f"{self._settings.kubelet_socket} answers: {error.details()}")
+            socket = self._settings.kubelet_socket
+            if error.code() != grpc.StatusCode.UNAVAILABLE:
+                self._report(f"{socket} answers: {error.details()}")
+            elif pause > 1:  # longer than a restart takes
+                self._report(f"cannot connect to {socket}; start the kubelet, and run as root")
         finally:
             self.registered = False
             await server.stop(None)
@@ -162,7 +170,7 @@ class Endpoint:
         self._runtime.metrics.registrations[resource,] += 1
         log.info("registered %s", resource)
         while not (why := lost() or outdated()):
-            await woken(self.wake, POLL if siblings else 60)
+            await woken(self.wake, POLL if siblings.need_polling() else 60)
         log.info("registering %s again: %s", resource, why)
         return None
 

@@ -36,7 +36,7 @@ class Handover:
             return _only(request, unheld, required)
         entries = await self._checkpoint.fresh(self._patience.rewrite)
         holders = self._holders(resource, free, entries)
-        live = [pod for pod in holders if entries is None or pod.is_in(entries)]
+        live = [pod for pod in holders if not self._holdings.has_left(pod, entries)]
         stopping = [pod for pod in holders if pod.is_running()]
         for avoided in (live + stopping, live):
             if len(usable := free - _ids(avoided, resource)) + len(required) >= request.count:
@@ -46,30 +46,43 @@ class Handover:
     async def clear(self, resource: str, ids: Sequence[str]) -> None:
         """End the allocations that are in the way, or raise Refusal."""
         offered_free = self._offered_free.pop(resource, set())
-        if not self._holders(resource, ids, self._checkpoint.read()):
-            return
-        entries = await self._checkpoint.fresh(self._patience.rewrite)
-        for pod in self._holders(resource, ids, entries):
+        entries = self._checkpoint.read()
+        if any(pod.uid for pod in self._holders(resource, ids, entries)):
+            entries = await self._checkpoint.fresh(self._patience.rewrite)
+        holders = self._holders(resource, ids, entries)
+        # An allocation without a pod needs no fresh checkpoint: see `has_left`.
+        gone = [
+            pod
+            for pod in holders
+            if self._holdings.has_left(pod, entries if pod.uid else self._checkpoint.read())
+        ]
+        for pod in holders:
             shared = sorted(_ids([pod], resource).intersection(ids))
-            if entries is not None and not pod.is_in(entries):
+            if pod in gone:
                 await self._wait_for_exit(pod, resource, shared)
-                pod.end()
-            elif pod.uid and not self._may_reuse(pod, resource, shared, offered_free):
+            elif pod.uid and not await self._may_reuse(pod, resource, shared, offered_free):
                 raise Refusal(
                     f"{resource} {some(shared)} is held by {pod.owner}, and the kubelet has lost "
                     "track of that; create this pod again"
                 )
+        self._holdings.end(gone)
 
-    def _may_reuse(self, pod: Pod, resource: str, ids: list[str], offered_free: set[str]) -> bool:
+    async def _may_reuse(
+        self, pod: Pod, resource: str, ids: list[str], offered_free: set[str]
+    ) -> bool:
         """Only the pod under admission can, and only its init containers' devices."""
         pods = [other for other in self._holdings.pods(None) if other.uid]
-        latest = max(pods, key=lambda other: max(one.created for _, one in other.holdings))
-        return (
-            pod is latest
-            and offered_free.isdisjoint(ids)
-            and pod.listed.isdisjoint(pod.holds(resource, set(ids)))
-            and not pod.is_running()
+        latest = max(
+            pods, key=lambda other: max(one.created for _, one in other.holdings), default=None
         )
+        if pod is not latest or pod.listed.intersection(pod.holds(resource, set(ids))):
+            return False
+        if not offered_free.isdisjoint(ids):
+            return False
+        # The kubelet may skip `prefer`. What is left to tell by: an admitted pod gets its cgroup.
+        if pod.cgroup and pod.cgroup.in_sight() and not pod.cgroup.exists():
+            await asyncio.sleep(self._patience.quiet)
+        return not (pod.cgroup and pod.cgroup.exists())
 
     async def _wait_for_exit(self, pod: Pod, resource: str, ids: list[str]) -> None:
         """The kubelet frees a force-deleted pod's devices before its container has stopped."""

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ class Pod:
     ran: bool = False  # its processes have been seen, so their end can be believed
     listed: set[Record] = field(default_factory=set)  # not of init containers, which List omits
     absent_since: float | None = None
+    vouched_by: object = None  # the run of the kubelet whose checkpoint last showed it
 
     @property
     def owner(self) -> Owner | None:
@@ -57,14 +59,14 @@ class Pod:
     def is_in(self, entries: list[Entry]) -> bool:
         return any(entry.pod == self.uid for entry in entries)
 
-    def end(self) -> None:
-        for allocator, record in self.holdings:
-            allocator.end(record)
+    def shares_with(self, other: "Pod") -> bool:
+        held = (record.allocation for _, record in self.holdings)
+        return other is not self and any(other.holds(one.resource, {*one.ids}) for one in held)
 
 
 class Holdings:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, kubelet: Callable[[], object]) -> None:
+        self._engine, self._kubelet = engine, kubelet
         self._pods: dict[object, Pod] = {}
 
     def pods(self, entries: list[Entry] | None) -> list[Pod]:
@@ -81,9 +83,29 @@ class Holdings:
                 owner = holding.record.allocation.owner
                 grouped.setdefault(owner.id if owner else holding.record, []).append(holding)
         self._pods = {key: self._pods.get(key) or self._new(key) for key in grouped}
+        kubelet, recorded = self._kubelet(), {entry.pod for entry in entries or ()}
         for key, pod in self._pods.items():
             pod.holdings = grouped[key]
+            if pod.uid in recorded:
+                pod.vouched_by = kubelet
+                _withhold_superseded(pod)
         return list(self._pods.values())
+
+    def has_left(self, pod: Pod, fresh: list[Entry] | None) -> bool:
+        """Whether a checkpoint alone shows that the kubelet has let the pod go."""
+        if pod.uid is None:  # the kubelet writes each container down before it goes on
+            return fresh is not None
+        # A kubelet that never showed the pod may have started with a damaged checkpoint.
+        believed = pod.ran or pod.vouched_by in (None, self._kubelet())
+        return fresh is not None and believed and not pod.is_in(fresh)
+
+    def end(self, gone: list[Pod]) -> None:
+        """Should two pods have come to hold one device, its release waits for both."""
+        staying = [pod for pod in self._pods.values() if pod.uid and pod not in gone]
+        for pod in gone:
+            if not any(map(pod.shares_with, staying)):
+                for allocator, record in pod.holdings:
+                    allocator.end(record)
 
     def _new(self, key: object) -> Pod:
         return (
@@ -99,7 +121,7 @@ class Holdings:
         ]
 
     def _match(self, entries: list[Entry]) -> None:
-        """Give each entry that is new to the oldest ownerless allocation of exactly its IDs."""
+        """Give each entry that is new to the newest ownerless allocation of exactly its IDs."""
         claimed = set()
         waiting: dict[tuple[str, frozenset[str]], list[Holding]] = {}
         for holding in self._all():
@@ -115,8 +137,24 @@ class Holdings:
                 continue
             owner = Owner(kind="pod", id=entry.pod, container=entry.container)
             if queue := waiting.get((entry.resource, entry.ids)):
-                allocator, record = queue.pop(0)
+                allocator, record = queue.pop()
                 allocator.ledger.amend(record, owner=owner)
             else:  # made by the plugin that devplug replaced, or before the state was lost
                 log.info("adopting %s %s of %s", entry.resource, " ".join(entry.ids), owner)
                 runner.allocator.adopt(entry.resource, sorted(entry.ids), ACCEPTS, owner)
+
+
+def _withhold_superseded(pod: Pod) -> None:
+    """The kubelet counts a container's earlier devices as free once it has given it others.
+
+    That happens when a static pod returns under its UID, or after a lost checkpoint, when the
+    container may still be using them. So they are kept from other pods until this one ends.
+    """
+    newest = {
+        (record.allocation.owner.container, record.allocation.resource): record
+        for _, record in pod.holdings
+        if record.allocation.owner
+    }
+    for allocator, record in pod.holdings:
+        if record not in newest.values() and not record.trouble:
+            allocator.withhold(record, f"{pod.owner} was given other devices and may use both")

@@ -10,6 +10,7 @@ A pod is gone when all of these hold, and have held for a grace time:
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import time
 
 from devplug.engine.tasks import woken
@@ -18,6 +19,8 @@ from devplug.targets.kubelet.checkpoint import Checkpoint
 from devplug.targets.kubelet.holdings import Holdings, Pod
 from devplug.targets.kubelet.podresources import Listing, PodName, PodResources
 from devplug.targets.kubelet.settings import Patience
+
+log = logging.getLogger("devplug")
 
 
 class OwnerTracker:
@@ -93,15 +96,19 @@ class OwnerTracker:
         missing = [pod for pod in idle if listing and not _is_listed(pod, pods, listing)]
         entries = await self._checkpoint.fresh(self._patience.rewrite) if missing else None
         current = self._holdings.pods(entries)  # an ownerless allocation may have found its pod
-        now = time.monotonic()
+        now, gone = time.monotonic(), []
         for pod in idle:
             if entries is None or pod not in missing or pod not in current or pod.is_in(entries):
                 pod.absent_since = None
                 continue
-            pod.absent_since = pod.absent_since or now
             grace = self._patience.ended if pod.ran else self._patience.vanished
+            if not pod.absent_since and not pod.ran:
+                who = pod.owner or "a rejected pod"
+                log.info("%s is gone; no cgroup showed its end, so release waits %g s", who, grace)
+            pod.absent_since = pod.absent_since or now
             if now - pod.absent_since >= grace and not pod.is_running():
-                pod.end()
+                gone.append(pod)
+        self._holdings.end(gone)
 
 
 def _is_listed(pod: Pod, pods: list[Pod], listing: Listing) -> bool:

@@ -1,9 +1,10 @@
-"""Notices that another devplug, which served the same resource, has gone.
+"""Notices that another program, which served the same resource, has gone.
 
-The kubelet keeps one client for each resource. When a newer instance registers and then ends,
-the resource drops to zero while the older instance's stream stays open and hears nothing.
+The kubelet keeps one client for each resource. When a later one registers and then ends, the
+resource drops to zero while the earlier one's stream stays open and hears nothing.
 """
 
+import base64
 import contextlib
 import time
 from pathlib import Path
@@ -14,19 +15,32 @@ POLL = 0.25
 
 
 class Siblings:
-    def __init__(self, own: Path, prefix: str) -> None:
-        self._own, self._prefix = own, prefix
-        self._last_seen: dict[str, float] = {}
+    """Other devplugs are known by their sockets' prefix. Other programs can only be guessed at:
+    they put the resource's name into their socket's, as it is or in base64."""
 
-    def __bool__(self) -> bool:
-        """Whether any needs watching: a process that is killed leaves its socket in place."""
-        return bool(self._last_seen)
+    def __init__(self, own: Path, resource: str) -> None:
+        self._own, self._prefix = own, own.name.rpartition("-")[0]
+        encoded = base64.b64encode(resource.encode()).decode()
+        self._marks = resource.rpartition("/")[2].lower(), encoded.lower()
+        self._known: set[str] = set()
+        self._missing_since: dict[str, float] = {}
+
+    def need_polling(self) -> bool:
+        """A devplug that is killed leaves its socket in place, which causes no event."""
+        return bool(self._missing_since) or any(one.startswith(self._prefix) for one in self._known)
 
     def one_has_gone(self) -> bool:
         """A live instance renews its socket at times, so a short absence does not count."""
-        now = time.monotonic()
+        now, alive = time.monotonic(), set()
         with contextlib.suppress(OSError):
-            for path in self._own.parent.iterdir():
-                if path.name.startswith(self._prefix) and path != self._own and sweep(path):
-                    self._last_seen[path.name] = now
-        return any(now - seen > 2 * POLL for seen in self._last_seen.values())
+            alive = {path.name for path in self._own.parent.glob("*.sock") if self._serves(path)}
+        self._known |= alive
+        self._missing_since = {
+            one: self._missing_since.get(one, now) for one in self._known - alive
+        }
+        return any(now - since >= POLL for since in self._missing_since.values())
+
+    def _serves(self, path: Path) -> bool:
+        if path.name.startswith("devplug-"):
+            return path.name.startswith(self._prefix) and path != self._own and sweep(path)
+        return path.name != "kubelet.sock" and any(one in path.name.lower() for one in self._marks)

@@ -5,7 +5,7 @@ import os
 
 from devplug.engine.core import Engine
 from devplug.engine.tasks import cancel
-from devplug.linux.sockets import MAX_PATH
+from devplug.linux.sockets import MAX_PATH, identity
 from devplug.linux.watch import Watcher
 from devplug.model.errors import BadInput
 from devplug.targets.kubelet.checkpoint import Checkpoint
@@ -30,7 +30,7 @@ class KubeletTarget:
         self._leaving: dict[str, asyncio.TimerHandle] = {}
         self._watcher = Watcher(self._wake_endpoints, suffix=".sock")
         checkpoint = Checkpoint(settings.checkpoint, self._resend, runtime.problems)
-        holdings = Holdings(engine)
+        holdings = Holdings(engine, lambda: identity(settings.kubelet_socket))
         self._pod_resources = PodResources(settings, checkpoint, runtime.problems)
         self._tracker = OwnerTracker(holdings, checkpoint, self._pod_resources, patience)
         handover = Handover(holdings, checkpoint, patience, runtime.timing.hook_timeout)
@@ -80,7 +80,12 @@ class KubeletTarget:
             endpoint.wake.set()
 
     def _resend(self) -> bool:
-        return any(one.registered and one.service.resend() for one in self._endpoints.values())
+        """Any one list will do, but a plugin without a ledger is promised changes only."""
+        return any(
+            self.serves(resource) and self._endpoints[resource].service.resend()
+            for resource, runner in self._engine.resources.items()
+            if runner.allocator.ledger.durable
+        )
 
 
 def _check_room(settings: KubeletSettings) -> None:
