@@ -23,6 +23,7 @@ def configure(addresses: dict[str, str], with_vdpa: bool) -> None:
     run("ip", "link", "set", "lo", "up")
     for card, device in cards.items():
         _raise_links(card, device)
+    _make_rdma(cards)
     deadline = time.monotonic() + CARRIER_SECONDS  # a VF finds its carrier well after its PF
     while "NO-CARRIER" in run("ip", "link") and time.monotonic() < deadline:
         time.sleep(1)
@@ -76,9 +77,12 @@ def _raise_links(card: Card, device: Path) -> None:
     if card.default_route:
         run("ip", "address", "add", "192.0.2.2/24", "dev", *_netdevs(device))
         run("ip", "route", "add", "default", "via", "192.0.2.1")
-    if card.rdma_vf is not None:
-        (name,) = _netdevs(device / f"virtfn{card.rdma_vf}")
-        run("rdma", "link", "add", "rxe%d", "type", "rxe", "netdev", name)  # the kernel numbers it
+
+
+def _make_rdma(cards: dict[Card, Path]) -> None:
+    vfs = [path / f"virtfn{c.rdma_vf}" for c, path in cards.items() if c.rdma_vf is not None]
+    for index, vf in enumerate(vfs):
+        run("rdma", "link", "add", f"rxe{index}", "type", "rxe", "netdev", *_netdevs(vf))
 
 
 def _netdevs(device: Path) -> list[str]:
