@@ -39,8 +39,8 @@ modprobe -a {root_modules}
 o=trans=virtio,version=9p2000.L,msize=512000
 mount -t 9p -o $o,ro,cache=loose host /host
 mount -t 9p -o $o,ro,cache=loose tools /tools
-mount -t tmpfs rw /rw; mkdir /rw/upper /rw/work
-mount -t overlay -o lowerdir=/tools:/host,upperdir=/rw/upper,workdir=/rw/work root /root
+mount -t tmpfs rw /rw; mkdir /rw/upper /rw/tmp
+mount -t overlay -o lowerdir=/tools:/host,upperdir=/rw/upper,workdir=/rw/tmp root /root
 for d in proc sys dev; do mount -o bind /$d /root/$d; done
 mount -t tmpfs run /root/run; mkdir /root{out}
 mount -t 9p -o $o out /root{out}
