@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint e2e bench proto
+.PHONY: demo test lint e2e e2e-vm bench bench-placement proto
 
 demo: $(READY)
 	$(BIN)/devplug demo
@@ -19,6 +19,14 @@ lint: $(READY)
 # Needs root: see docs/real-node.md.
 e2e: $(READY)
 	$(BIN)/python -m tools.realnode -- $(BIN)/pytest tests/e2e --timeout 240 $(ARGS)
+
+# Takes some minutes: see docs/emulated-host.md.
+e2e-vm: $(READY)
+	$(BIN)/python -m tools.guest run --vdpa -- \
+		$(BIN)/pytest tests/vm -p no:cacheprovider --timeout 400 $(ARGS)
+
+bench-placement: $(READY)
+	$(BIN)/python -m tools.bench.placement $(if $(PEER),"$(PEER)")
 
 bench: $(READY)
 	$(if $(PEER),,$(error give the program to compare with: make bench PEER=path/to/generic-device-plugin))

@@ -93,7 +93,7 @@ WRONG = [
     (CONFIG.replace("generic", "generik"), "c.yaml:2: generik: no driver"),
     (CONFIG.replace("generic", "generik"), "did you mean 'generic'?"),
     (CONFIG + "  devices: []\n", 'c.yaml:9: "devices" repeats line 3'),
-    (CONFIG + "  Devices: []\n", "repeats devices in another case"),
+    (CONFIG + "  Devices: []\n", "an earlier devices repeats it in another case"),
     (CONFIG + "  domain: Example.com\n", "c.yaml:9: generic.domain: expected a lower-case DNS"),
     (CONFIG + "    - name: stick\n", "devices[1].name: 'stick' is used twice"),
     (CONFIG.replace("  devices", "\tdevices"), "indent with spaces"),

@@ -197,7 +197,9 @@ def test_status_shows_health_and_owners(kubelet, moody):
     rows = [line.split() for line in run("status", env=daemon.env).stdout.splitlines()]
     assert ["a.b/c", "moody", "yes", "1", "1"] in rows
     assert ["a.b/c", "[red]y", "hot"] in rows
-    assert ["a.b/c", "x", "pod", pod.uid, "(app0)", "held"] in [row[:-1] for row in rows]
+    (held,) = (row for row in rows if "held" in row)
+    assert held[:3] + held[4:6] == ["a.b/c", "x", "pod", "(app0)", "held"]
+    assert held[3] in (pod.uid, f"default/{pod.name}")  # a young kubelet is not asked for names
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -1,6 +1,6 @@
 """The contract between a plugin and the framework."""
 
-from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -37,6 +37,13 @@ class Context(Protocol):
 
     def allocations(self) -> Sequence[Allocation]:
         """The plugin's allocations that have not been released, oldest first."""
+
+    def in_use(self, *, running: bool = False) -> Mapping[str, Set[str]]:
+        """The IDs that the target has given out, by resource. Needs no ledger.
+
+        It may include those of owners that have ended. With `running`, it has only those of
+        owners that are seen to run, and so may lack some.
+        """
 
     def remember(self, allocation: Allocation, /, **values: Any) -> None:
         """Add JSON values to the allocation's `memo`. They are on disk when this returns."""

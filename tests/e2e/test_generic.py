@@ -94,7 +94,7 @@ def test_a_restarted_container_finds_its_usb_stick_under_a_new_tty(daemons, mkno
     plug("1-1", "OTHER", 3, "ttyUSB0", 7)
     plug("1-2", "MINE", 4, "ttyUSB1", 8)
     until(lambda: allocatable("example.com/modem") == 2)
-    pod.run("touch /tmp/end")
+    pod.run("(sleep 0.2; touch /tmp/end) >/dev/null 2>&1 &")
     until(lambda: pod.restarts == 1 and pod.status["containerStatuses"][0]["ready"])
     assert pod.run("stat -c %T /dev/modem") == "8"
     assert Path("/dev/ttyUSB1").stat().st_rdev == os.makedev(1, 8)

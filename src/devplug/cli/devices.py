@@ -11,6 +11,7 @@ from devplug.daemon import defaults, logs
 from devplug.daemon.settings import machine_root
 from devplug.daemon.survey import survey
 from devplug.engine.runtime import Runtime, Timing
+from devplug.plugin import Plugin
 
 
 @click.command("devices")
@@ -33,14 +34,22 @@ def command(
     """Show what would be offered, without serving it."""
     logs.configure("text", "warn")
     file, build = options.sources(config, references)
-    runtime = Runtime(
-        root=machine_root(root),
-        state_dir=defaults.path("state_dir", state_dir),
-        target="kubelet",
-        dry_run=True,
-        timing=Timing(hook_timeout=hook_timeout),
-    )
-    found = asyncio.run(survey(build(file.document if file else None), runtime))
+    plugins, state = build(file.document if file else None), defaults.path("state_dir", state_dir)
+    show(plugins, machine_root(root), state, hook_timeout, why=why, output=output)
+
+
+def show(
+    plugins: Sequence[Plugin],
+    root: Path,
+    state_dir: Path,
+    hook_timeout: float = Timing.hook_timeout,
+    *,
+    why: bool = True,
+    output: str = "text",
+) -> None:
+    timing = Timing(hook_timeout=hook_timeout)
+    runtime = Runtime(root=root, state_dir=state_dir, target="kubelet", dry_run=True, timing=timing)
+    found = asyncio.run(survey(plugins, runtime))
     if output == "json":
         click.echo(json.dumps(found, indent=2))
     else:

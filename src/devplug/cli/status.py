@@ -23,8 +23,8 @@ def command(kubelet_dir: str | None, state_dir: str | None, output: str) -> None
     answers = (_ask(path) for directory in set(directories) for path in _sockets(directory))
     if not (daemons := sorted(filter(None, answers), key=lambda daemon: daemon["pid"])):
         raise Refusal(
-            f"no daemon answers in {' or '.join(map(str, directories))}; start one, or give both the "
-            "--kubelet-dir and the --state-dir that it uses"
+            f"no daemon answers in {' or '.join(map(str, directories))}; start one, or give "
+            "both the --kubelet-dir and the --state-dir that it uses"
         )
     if output == "json":
         click.echo(json.dumps({"daemons": daemons}, indent=2))

@@ -43,8 +43,8 @@ def status(daemon: Report) -> None:
             if not device["healthy"]
         ),
     )
-    empty = {pool["resource"] for pool in pools if not pool["devices"]}
-    _skipped([one for one in daemon["skipped"] if one["resource"] in empty])
+    filled = {pool["resource"] for pool in pools if pool["devices"]}
+    _skipped([one for one in daemon["skipped"] if one["resource"] not in filled])
     _table(("RESOURCE", "IDS", "OWNER", "STATE", "AGE"), map(_holding_row, daemon["allocations"]))
 
 
@@ -71,7 +71,7 @@ def _holding_row(held: Report) -> Sequence[object]:
 
 def _skipped(skipped: list[Report]) -> None:
     rows = ((one["resource"] or "-", one["id"], one["reason"]) for one in skipped)
-    _table(("RESOURCE", "LEFT OUT", "WHY"), rows)
+    _table(("RESOURCE", "LEFT OUT", "WHY"), sorted(rows, key=lambda row: row[0]))
 
 
 def _say(text: str) -> None:

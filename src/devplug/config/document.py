@@ -24,7 +24,7 @@ class Document:
     def describe(self, error: ConfigError, *under: str | int) -> str:
         """File, line, key path and message."""
         path = (*under, *error.path)
-        prefixes = (path[:length] for length in range(len(path), -1, -1))
+        prefixes = (_folded(path[:length]) for length in range(len(path), -1, -1))
         line = next((f":{self.lines[one]}" for one in prefixes if one in self.lines), "")
         return ": ".join(filter(None, (self.source + line, show_path(path), error.message)))
 
@@ -34,6 +34,11 @@ class Document:
             yield
         except ConfigError as error:
             raise BadInput(self.describe(error, *under)) from None
+
+
+def _folded(path: KeyPath) -> KeyPath:
+    """An error may spell a key in another case than the file does."""
+    return tuple(step.lower() if isinstance(step, str) else step for step in path)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -49,43 +54,52 @@ def read_bytes(path: Path) -> bytes:
     return content
 
 
-def decode(content: bytes, source: str) -> Document:
+def decode(content: bytes, source: str, *, strict_json: bool = False) -> Document:
     utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if utf16 else "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{source}:{line}: not UTF-8 text; save the file as UTF-8") from None
-    return from_text(text, source)
+    return from_text(text, source, strict_json=strict_json)
 
 
-def from_text(text: str, source: str, offset: int = 0) -> Document:
-    """A Kubernetes manifest stands for the config in its ConfigMap."""
-    from devplug.config.parser import Unreadable, parse
+def from_text(text: str, source: str, offset: int = 0, *, strict_json: bool = False) -> Document:
+    """A Kubernetes manifest stands for the config in its ConfigMap.
+
+    With `strict_json`, what looks like JSON is read as Go reads it, and not as YAML.
+    """
+    from devplug.config.parser import Unreadable, parse, parse_json
 
     try:
-        parsed = parse(text) or [({}, {})]
+        is_json = strict_json and text.lstrip().startswith("{")
+        parsed = [parse_json(text)] if is_json else parse(text) or [({}, {})]
     except Unreadable as error:
         raise BadInput(f"{source}:{error.line + offset}: {error}") from None
     documents = [
-        Document(source, data, {path: line + offset for path, line in lines.items()})
+        Document(source, data, {_folded(path): line + offset for path, line in lines.items()})
         for data, lines in parsed
     ]
     maps = [one for one in documents if isinstance(one.data, dict) and _is_config_map(one.data)]
     if len(maps or documents) > 1:
         raise BadInput(f"{source} holds {len(maps or documents)} documents; join them into one")
-    return _unwrap(maps[0]) if maps and not offset else documents[0]
+    return _unwrap(maps[0], strict_json) if maps and not offset else documents[0]
 
 
 def _is_config_map(data: dict[str, Any]) -> bool:
     return data.get("kind") == "ConfigMap"
 
 
-def _unwrap(config_map: Document) -> Document:
+def _unwrap(config_map: Document, strict_json: bool) -> Document:
     files = config_map.data.get("data")
     files = files if isinstance(files, dict) else {}
     keys = [key for key in _USUAL_KEYS if key in files] or list(files)
     if len(keys) != 1 or not isinstance(files[keys[0]], str):
         message = f"expected one file's text, or a config.yaml, not {json.dumps(keys)[:200]}"
         raise BadInput(config_map.describe(ConfigError(message), "data"))
-    return from_text(files[keys[0]], config_map.source, config_map.lines.get(("data", keys[0]), 1))
+    return from_text(
+        files[keys[0]],
+        config_map.source,
+        config_map.lines.get(_folded(("data", keys[0])), 1),
+        strict_json=strict_json,
+    )

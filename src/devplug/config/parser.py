@@ -33,13 +33,29 @@ class Unreadable(BadInput):
         self.line = line
 
 
-def parse(text: str) -> list[tuple[Any, Lines]]:
+def parse_json(text: str) -> tuple[Any, Lines]:
+    """Strictly, but for a repeated key, which takes its last value."""
+    try:
+        data = json.loads(text)
+    except json.JSONDecodeError as error:
+        stray = text[: error.pos].rstrip().endswith(",") and text[error.pos :][:1] in ("]", "}")
+        cure = "; remove the comma before it" if stray else ""
+        problem = f"not valid JSON at column {error.colno}: {error.msg}{cure}"
+        raise Unreadable(error.lineno, problem) from None
+    except (RecursionError, ValueError):
+        raise Unreadable(1, "has nesting or a number far beyond any config's") from None
+    return data, parse(re.sub(r"\\u[dD]...", "?", text), repeats=True)[0][
+        1
+    ]  # YAML has no surrogates
+
+
+def parse(text: str, *, repeats: bool = False) -> list[tuple[Any, Lines]]:
     """Each document that is not empty, with the line of each key and item."""
     if text.lstrip().startswith(("{", "[", "//")):
         text = "\n".join(map(_json_line, text.split("\n")))
     events = yaml.parse(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader))
     try:
-        return [found for found in _Builder(events).documents() if found[0] is not None]
+        return [found for found in _Builder(events, repeats).documents() if found[0] is not None]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line, column = (mark.line, mark.column) if mark else (0, 0)
@@ -59,8 +75,8 @@ def _json_line(line: str) -> str:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[Any]) -> None:
-        self._events = events
+    def __init__(self, events: Iterator[Any], repeats: bool) -> None:
+        self._events, self._repeats = events, repeats
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # value, size and height
         self._lines: Lines = {}
         self._count = self._deepest = 0
@@ -102,7 +118,7 @@ class _Builder:
             if not isinstance(event, yaml.ScalarEvent):
                 raise Unreadable(line, "a key must be text; is a template left unfilled here?")
             key = event.value
-            if key in own:
+            if key in own and not self._repeats:
                 first = self._lines[*path, key]
                 raise Unreadable(line, f"{json.dumps(key[:100])} repeats line {first}; keep one")
             self._lines[*path, key] = line

@@ -22,8 +22,8 @@ def parse_section(
     """Build the dataclass `schema` from a section, or raise a ConfigError that names the key.
 
     A field `mount_path` is the key `mountPath`, in any case. A `str` field gets an unquoted
-    number as it was typed. An unknown key is an error, unless `on_unknown` takes it. A
-    ConfigError or ValueError from `__post_init__` is given the path to its dataclass.
+    number as it was typed. An unknown or repeated key is an error, unless `on_unknown`
+    takes it. A ConfigError or ValueError from `__post_init__` is given the path to its dataclass.
     """
     return typing.cast(T, _Reader(on_unknown).read(section, schema, ()))
 
@@ -49,19 +49,21 @@ class _Reader:
             return {key: self.read(item, inner[1], (*path, key)) for key, item in pairs}
         return _scalar(value, kind, path)
 
+    def _ignore(self, message: str, path: KeyPath) -> None:
+        if self._on_unknown is None:
+            raise ConfigError(message, path=path)
+        self._on_unknown(ConfigError(message, path=path))
+
     def _record(self, given: Mapping[str, Any], kind: Any, path: KeyPath) -> Any:
         fields, values = _fields(kind), {}
         for key, value in given.items():
             here = (*path, str(key))
             if (field := fields.get(str(key).lower())) is None:
                 hint = suggest(str(key), (one.key for one in fields.values()))
-                unknown = ConfigError(f"unknown key; {hint}", path=here)
-                if self._on_unknown is None:
-                    raise unknown
-                self._on_unknown(unknown)
-            elif field.name in values:
-                raise ConfigError(f"repeats {field.key} in another case; keep one", path=here)
+                self._ignore(f"unknown key; {hint}", here)
             elif value is not None:
+                if field.name in values:
+                    self._ignore(f"an earlier {field.key} repeats it in another case", here)
                 values[field.name] = self.read(value, field.kind, here)
         for field in fields.values():
             if field.required and field.name not in values:

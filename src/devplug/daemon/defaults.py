@@ -14,6 +14,11 @@ def path(setting: str, given: str | os.PathLike[str] | None = None) -> Path:
     return Path(given or os.environ.get(variable(setting)) or PATHS[setting]).absolute()
 
 
+def compat_state_dir(given: str | None, plugin_dir: Path) -> str | Path:
+    """The replaced programs' manifests mount device-plugins/, and no place for state."""
+    return given or os.environ.get(variable("state_dir")) or plugin_dir / "devplug"
+
+
 def status_dirs(plugin_dir: Path, state_dir: Path) -> tuple[Path, Path]:
     """Where status sockets go, best first. Every plugin's pod can write to device-plugins/."""
     return plugin_dir / "devplug", state_dir

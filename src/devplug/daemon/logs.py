@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 import time
+from pathlib import Path
 from typing import TextIO
 
 LEVELS = {
@@ -21,6 +22,20 @@ def configure(form: str, level: str, stream: TextIO | None = None) -> None:
     logging.basicConfig(level=LEVELS[level], handlers=[handler], force=True)
     for noisy in ("asyncio", "grpc"):
         logging.getLogger(noisy).setLevel(max(LEVELS[level], logging.WARNING))
+
+
+def copy_to(directory: Path) -> None:
+    """Also log to a file there, of 10 MiB at most, with one older file kept."""
+    from logging.handlers import RotatingFileHandler
+
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        handler = RotatingFileHandler(directory / "devplug.log", maxBytes=10 << 20, backupCount=1)
+    except OSError as error:
+        logging.getLogger("devplug").warning("cannot log to %s: %s", directory, error.strerror)
+    else:
+        handler.setFormatter(_Text())
+        logging.getLogger().addHandler(handler)
 
 
 def printable(text: str) -> str:

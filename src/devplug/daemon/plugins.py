@@ -64,6 +64,8 @@ class PluginBuilder:
             hint = suggest(name, [*drivers, *self._named])
             if name.lower() in ("devices", "device", "domain"):
                 hint = "put it under `generic:`, or give this file to `devplug compat generic`"
+            elif name.lower() == "resourcelist":
+                hint = "put it under `sriov:`, or use `devplug compat sriov [--why]`"
             raise ConfigError(f"no driver or --plugin has this name; {hint}")
         return _load(*drivers[name].split(":"))
 

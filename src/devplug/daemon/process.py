@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import signal
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -35,7 +34,7 @@ class Reload(NamedTuple):
 def run(settings: Settings, plugins: Sequence[Plugin], reload: Reload | None = None) -> None:
     async def main() -> None:
         stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in settings.stop_signals:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         async with running(settings, plugins, reload):
             await stop.wait()

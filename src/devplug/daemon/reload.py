@@ -1,6 +1,7 @@
 """Follows a config file. A bad edit leaves the last good config in force."""
 
 import asyncio
+import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -20,11 +21,12 @@ _SETTLE = 0.1  # editors save in several steps
 
 
 class ConfigFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, strict_json: bool = False) -> None:
         self.path = path
+        self._decode = functools.partial(decode, source=str(path), strict_json=strict_json)
         self.good = True
         self._content: bytes | None = read_bytes(path)
-        self.document = decode(self._content, str(path))
+        self.document = self._decode(self._content)
 
     async def follow(self, build: Callable[[Document], Sequence[Plugin]], engine: Engine) -> None:
         if not self.path.is_file():  # a pipe can be read only once
@@ -48,7 +50,7 @@ class ConfigFile:
             content = self._content = read_bytes(self.path)
             if content == previous:
                 return
-            engine.load(await in_thread(lambda: build(decode(content, str(self.path)))))
+            engine.load(await in_thread(lambda: build(self._decode(content))))
         except BadInput as error:
             self.good = False
             engine.runtime.problems.report(self, f"{error} (the last good config stays)", "nothing")

@@ -1,6 +1,7 @@
 """How one daemon is set up."""
 
 import os
+import signal
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ class Settings:
     kubelet: KubeletSettings
     listen: str | None = None
     timing: Timing = field(default_factory=Timing)
+    stop_signals: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT)
     more_metrics: Callable[[Engine], Iterable[str]] | None = None
 
     @classmethod

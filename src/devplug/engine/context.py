@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ class PluginContext:
     def __init__(self, name: str, runtime: Runtime, ledger: Ledger, wake: asyncio.Event) -> None:
         self.root, self.target, self.dry_run = runtime.root, runtime.target, runtime.dry_run
         self._state_dir = runtime.state_dir / "plugins" / name
-        self._ledger, self._wake = ledger, wake
+        self._runtime, self._ledger, self._wake = runtime, ledger, wake
         self._loop = asyncio.get_running_loop()
 
     @property
@@ -30,6 +30,9 @@ class PluginContext:
 
     def allocations(self) -> Sequence[Allocation]:
         return [record.allocation for record in self._ledger.records()]
+
+    def in_use(self, *, running: bool = False) -> Mapping[str, Set[str]]:
+        return self._runtime.in_use(running)
 
     def remember(self, allocation: Allocation, /, **values: Any) -> None:
         self._ledger.remember(allocation.id, values)

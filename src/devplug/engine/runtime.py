@@ -1,5 +1,6 @@
 """What all parts of one daemon share."""
 
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +28,7 @@ class Runtime:
     timing: Timing = field(default_factory=Timing)
     metrics: Metrics = field(default_factory=Metrics)
     problems: Problems = field(default_factory=Problems)
+    in_use: Callable[[bool], Mapping[str, Set[str]]] = lambda running: {}  # the target's
     tasks: Tasks = field(init=False)
 
     def __post_init__(self) -> None:

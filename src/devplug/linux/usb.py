@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from devplug.linux import sysfs
+
 
 class UsbDevice(NamedTuple):
     bus: int
@@ -24,19 +26,20 @@ class UsbDevice(NamedTuple):
         """By kernel subsystem, in an order that a replug keeps. A hub's devices are not its own."""
         found: dict[str, list[str]] = {}
         for directory in _walk(self.directory):
-            name = re.search(r"^DEVNAME=(.+)$", _read(directory / "uevent"), re.MULTILINE)
-            if name and (subsystem := _subsystem(directory)):
+            name = re.search(r"^DEVNAME=(.+)$", sysfs.read(directory / "uevent"), re.MULTILINE)
+            if name and (subsystem := sysfs.link_name(directory / "subsystem")):
                 found.setdefault(subsystem, []).append(f"/dev/{name[1]}")
         return found
 
 
 def attached(root: Path) -> list[UsbDevice]:
     found = []
-    for directory in (root / "sys/bus/usb/devices").glob("[!.]*"):
+    top = root / "sys/bus/usb/devices"
+    for directory in map(top.joinpath, sysfs.names(top)):
         if ":" in directory.name:  # an interface
             continue
         bus, number, vendor, product, serial = (
-            _read(directory / name)
+            sysfs.read(directory / name)
             for name in ("busnum", "devnum", "idVendor", "idProduct", "serial")
         )
         if bus.isdecimal() and number.isdecimal() and vendor and product:  # else just unplugged
@@ -59,17 +62,3 @@ def _walk(directory: Path) -> Iterator[Path]:
 
 def _numeric_order(name: str) -> str:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(10), name)
-
-
-def _subsystem(directory: Path) -> str:
-    try:
-        return (directory / "subsystem").readlink().name
-    except OSError:
-        return ""
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace").replace("\0", "").strip()
-    except OSError:
-        return ""

@@ -1,8 +1,8 @@
 import click
 
-from devplug.cli.compat import generic
+from devplug.cli.lazy import LazyGroup
 
 
-@click.group("compat", commands=[generic.command])
+@click.group("compat", cls=LazyGroup, package=__name__, modules=("generic", "sriov"))
 def command() -> None:
     """Run the daemon with a replaced program's own flags and files."""

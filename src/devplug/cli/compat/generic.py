@@ -1,6 +1,5 @@
 import dataclasses
 import logging
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -31,12 +30,13 @@ log = logging.getLogger("devplug")
 @click.option("--plugin-directory", metavar="DIR", help="[default: KUBELET_DIR/device-plugins]")
 @click.option("--listen", metavar="[HOST]:PORT", help="For /health and /metrics. [default: :8080]")
 @click.option("--log-level", help="all, debug, info, warn, error or none. [default: info]")
+@click.option("--why", is_flag=True, help="Show what would be offered and left out, then exit.")
 @options.root
 @options.kubelet_dir
 @click.option("--state-dir", metavar="DIR", help="[default: PLUGIN_DIRECTORY/devplug]")
 @click.version_option(__version__, message="devplug %(version)s")
 def command(
-    config: str | None, devices: Sequence[str], domain: str | None, **flags: str | None
+    config: str | None, devices: Sequence[str], domain: str | None, why: bool, **flags: str | None
 ) -> None:
     """Replace squat/generic-device-plugin. Device IDs are the same, so pods keep running."""
     path = Path(config) if config else compat.usual_file()
@@ -47,7 +47,13 @@ def command(
     def build(document: Document) -> list[Plugin]:
         return [Generic(_section(document, devices, domain, settings.kubelet.checkpoint))]
 
-    process.run(settings, build(document), process.Reload(file, build) if file else None)
+    if why:
+        from devplug.cli.devices import show
+
+        logs.configure("text", "warn")
+        show(build(document), settings.root, settings.state_dir)
+    else:
+        process.run(settings, build(document), process.Reload(file, build) if file else None)
 
 
 def _settings(document: Document, flags: dict[str, str | None]) -> Settings:
@@ -61,12 +67,11 @@ def _settings(document: Document, flags: dict[str, str | None]) -> Settings:
     logs.configure("json", "debug" if level == "all" else level, sys.stdout)
     kubelet_dir = defaults.path("kubelet_dir", flags["kubelet_dir"])
     plugin_dir = Path(directory).absolute() if directory else kubelet_dir / "device-plugins"
-    state_dir = flags["state_dir"] or os.environ.get(defaults.variable("state_dir"))
     settings = Settings.of(
         root=flags["root"],
         kubelet_dir=kubelet_dir,
         plugin_dir=plugin_dir,
-        state_dir=state_dir or plugin_dir / "devplug",
+        state_dir=defaults.compat_state_dir(flags["state_dir"], plugin_dir),
         listen=listen,
     )
     return dataclasses.replace(settings, more_metrics=_old_metrics)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from devplug.engine.problems import Problems
+from devplug.linux.cgroups import PodCgroup
 from devplug.linux.sockets import identity
 
 
@@ -47,12 +48,9 @@ class Checkpoint:
         """As last written. It may still list pods that the kubelet has let go."""
         if (version := identity(self.path)) != self._version or self._entries is None:
             self._version = version
-            try:
-                stored = msgspec.json.decode(self.path.read_bytes(), type=_File)
-                self._entries = [_entry(one) for one in stored.Data.PodDeviceEntries or ()]
+            self._entries = _load(self.path)
+            if self._entries is not None:
                 self._problems.clear(self)
-            except (OSError, msgspec.MsgspecError):
-                self._entries = None
         return self._entries
 
     async def fresh(self, timeout: float) -> list[Entry] | None:
@@ -72,6 +70,23 @@ class Checkpoint:
                 if identity(self.path) != before:
                     return self.read()
         return None
+
+
+def in_use(path: Path, root: Path, running: bool) -> dict[str, set[str]]:
+    """`Context.in_use`. It shares no state, so any thread may call it."""
+    ids: dict[str, set[str]] = {}
+    for entry in _load(path) or ():
+        if not running or PodCgroup(root, entry.pod).has_processes():
+            ids.setdefault(entry.resource, set()).update(entry.ids)
+    return ids
+
+
+def _load(path: Path) -> list[Entry] | None:
+    try:
+        stored = msgspec.json.decode(path.read_bytes(), type=_File)
+    except (OSError, msgspec.MsgspecError):
+        return None
+    return [_entry(one) for one in stored.Data.PodDeviceEntries or ()]
 
 
 def _entry(stored: _Entry) -> Entry:

@@ -1,0 +1,51 @@
+"""The DDP profile, the packet parser that an Intel NIC has loaded."""
+
+import json
+import shutil
+import time
+
+from devplug.drivers.sriov.candidates import Candidate
+from devplug.linux import devlink
+
+_KEPT_FOR = 300.0  # a profile changes with a driver reload, and ddptool takes a process per VF
+
+
+class Profiles:
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str], tuple[str, float]] = {}
+
+    def of(self, candidate: Candidate, *, devlink_first: bool) -> str:
+        """Upstream asks only ddptool, in effect. Without that tool, devlink is all there is."""
+        if not shutil.which("ddptool"):
+            return from_devlink(candidate)
+        if devlink_first and (profile := from_devlink(candidate)):
+            return profile
+        key, now = (candidate.id, candidate.pci.driver), time.monotonic()
+        profile, when = self._known.get(key, ("", None))
+        if when is None or now - when > _KEPT_FOR:
+            answer = _from_tool(candidate.id)
+            profile = profile if answer is None else answer
+            self._known[key] = profile, now
+        return profile
+
+
+def from_devlink(candidate: Candidate) -> str:
+    asked = (one.address for one in (candidate.pci, candidate.pf) if one)
+    profiles = (devlink.running_version("pci", address, "fw.app.name") for address in asked)
+    return next(filter(None, profiles), "")
+
+
+def _from_tool(address: str) -> str | None:
+    """None if the tool itself failed, which must not empty a pool."""
+    import subprocess
+
+    try:
+        command = ["ddptool", "-l", "-a", "-j", "-s", address]
+        done = subprocess.run(command, capture_output=True, timeout=5, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    try:
+        name = json.loads(done.stdout)["DDPInventory"]["DDPpackage"]["name"]
+    except (ValueError, LookupError, TypeError):
+        return ""
+    return name if isinstance(name, str) and not done.returncode else ""

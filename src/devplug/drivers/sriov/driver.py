@@ -1,0 +1,137 @@
+"""The plugin: deals devices out when the kernel reports a change, and prepares them for pods."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from devplug import Allocation, Edits, Plugin, Pool, Skipped
+from devplug.drivers.sriov.candidates import Candidate
+from devplug.drivers.sriov.delivery import Delivery, deliver, variables
+from devplug.drivers.sriov.loading import load
+from devplug.drivers.sriov.membership import Deal, Dealer
+from devplug.drivers.sriov.outputs import CdiSpecs, DeviceInfoFiles, cdi_request
+from devplug.drivers.sriov.schema import PoolConfig, Section
+from devplug.linux.netlink import HardwareEvents
+from devplug.linux.pci import PciBus
+
+log = logging.getLogger("devplug")
+
+_POLL, _POLL_WITH_EVENTS = 2.0, 30.0  # no event tells of a pod's end, or of an InfiniBand port
+
+
+class Sriov(Plugin):
+    def __init__(self, config: Section) -> None:
+        self._config = config
+        self._pools = {pool.resource: pool for pool in config.resource_list}
+        self._dealer, self._deal = Dealer(config.resource_list), Deal()
+        self._specs, self._device_info = CdiSpecs(config), DeviceInfoFiles(config)
+        self._lock = threading.Lock()  # discover and allocate may overlap
+        self._events: HardwareEvents | None = None
+
+    @classmethod
+    def from_config(cls, section: Mapping[str, Any]) -> Self:
+        return cls(load(section, lambda doubt: log.warning("sriov.%s", doubt)))
+
+    async def start(self) -> None:
+        self._root = str(self.context.root).rstrip("/")
+        if os.path.ismount(f"{self._root}/sys"):  # a snapshot has no kernel behind it
+            try:
+                self._events = HardwareEvents(self.context.refresh)
+            except OSError as error:
+                log.warning("cannot hear kernel events (%s); polling every %g s", error, _POLL)
+
+    async def stop(self) -> None:
+        if self._events:
+            self._events.close()
+
+    def discover(self) -> Iterator[Pool | Skipped]:
+        with self._lock:
+            deal = self._look()
+        calm = self._events and not deal.waits_for_a_pod
+        self.poll_interval = _POLL_WITH_EVENTS if calm else _POLL
+        for resource, members in deal.members.items():
+            if members:  # as upstream, an empty pool is not registered
+                devices = [member.device for member in members.values()]
+                yield Pool(resource, devices, policy=self._pools[resource].allocation_policy)
+        yield from deal.skipped
+
+    def allocate(self, allocation: Allocation) -> Edits:
+        """Reads sysfs afresh: an RDMA device comes back from a pod under a new number."""
+        pool, bus = self._pools.get(allocation.resource), PciBus(self._root)
+        if pool is None:
+            raise LookupError(f"{allocation.resource} has just left the config")
+        with self._lock:
+            if not self._deal.members:  # just reloaded
+                self._look()
+            deliveries = {key: self._deliver(pool, key, bus) for key in allocation.ids}
+            if pool.device_type == "netDevice":
+                for key, delivery in deliveries.items():
+                    self._device_info.write(pool, key, delivery.device_info)
+            env = Edits(env=variables(pool, {key: one.info for key, one in deliveries.items()}))
+            given = {key: Edits(nodes=one.nodes) for key, one in deliveries.items()}
+            if not self._config.use_cdi:
+                return env.merge(*given.values())
+            defined = self._write_spec(pool, given)
+            return env.merge(cdi_request(pool, (key for key in given if key in defined)))
+
+    def _look(self) -> Deal:
+        bus, earlier = PciBus(self._root), self._deal
+        deal = self._deal = self._dealer.deal(bus, self.context)
+        deal.warnings.update(_empty_pools(deal))
+        if not self.context.dry_run:
+            self._write_files(bus, deal)
+        for warning in sorted(deal.warnings - earlier.warnings):
+            log.warning("%s", warning)
+        return deal
+
+    def _deliver(self, pool: PoolConfig, key: str, bus: PciBus) -> Delivery:
+        member = self._deal.members[pool.resource].get(key)
+        pci = bus.devices.get(member.address) if member else None
+        if member and pci and pci.driver == member.device.attributes.get("driver"):
+            candidate = Candidate(pci, key if key != pci.address else "")
+            if os.path.isdir(candidate.directory):
+                return deliver(candidate, member.rule, pool)
+        self.context.refresh()
+        raise LookupError(f"{key} has just been removed or rebound; create the pod again")
+
+    def _write_spec(self, pool: PoolConfig, fresh: Mapping[str, Edits]) -> list[str]:
+        members = self._deal.members[pool.resource]
+        nodes = {key: member.device.edits for key, member in members.items()} | dict(fresh)
+        held = self._deal.in_use.get(pool.resource, frozenset()) - fresh.keys()
+        return self._specs.write(pool, nodes, held)
+
+    def _write_files(self, bus: PciBus, deal: Deal) -> None:
+        """A reboot wipes them, and the kubelet then starts pods again without an Allocate."""
+        if self._config.use_cdi:
+            self._specs.trim_stale(
+                deal.in_use, {key for ids in deal.members.values() for key in ids}
+            )
+        for pool in self._pools.values():
+            if self._config.use_cdi:
+                self._write_spec(pool, {})
+            if pool.device_type == "netDevice":
+                try:
+                    self._restore_device_info(pool, bus, deal)
+                except OSError as error:  # Allocate will fail by itself, with this reason
+                    directory = self._config.device_info_dir
+                    deal.warnings.add(f"cannot write in {directory}: {error.strerror}")
+
+    def _restore_device_info(self, pool: PoolConfig, bus: PciBus, deal: Deal) -> None:
+        members = deal.members[pool.resource]
+        written = self._device_info.tidy(pool, members.keys())
+        for key in members.keys() & deal.in_use.get(pool.resource, set()) - written:
+            if pci := bus.devices.get(key):
+                delivery = deliver(Candidate(pci), members[key].rule, pool)
+                self._device_info.write(pool, key, delivery.device_info)
+
+
+def _empty_pools(deal: Deal) -> Iterable[str]:
+    """Capacity must not stay at zero without a word."""
+    for resource, members in deal.members.items():
+        if not members:
+            if not any(one.resource == resource for one in deal.skipped):
+                why = "the machine has no device of its type"
+                deal.skipped.append(Skipped("-", why, resource=resource))
+            yield f"{resource} has no devices yet; `devplug status` says why"

@@ -1,0 +1,145 @@
+"""Deals the machine's devices out to the pools, and judges their health."""
+
+import os
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from devplug import Context, Device, Edits, Skipped
+from devplug.drivers.sriov import ddp
+from devplug.drivers.sriov.candidates import Candidate, candidates
+from devplug.drivers.sriov.delivery import deliver
+from devplug.drivers.sriov.schema import PoolConfig, Selector
+from devplug.drivers.sriov.selection import choose, concerns
+from devplug.linux.pci import PciBus
+
+
+class Member(NamedTuple):
+    device: Device
+    rule: Selector
+    address: str  # of the PCI function; for a subfunction, its parent's
+
+
+@dataclass
+class Deal:
+    members: dict[str, dict[str, Member]] = field(default_factory=dict)  # by resource and ID
+    in_use: Mapping[str, Set[str]] = field(default_factory=dict)
+    skipped: list[Skipped] = field(default_factory=list)
+    warnings: set[str] = field(default_factory=set)
+    waits_for_a_pod: bool = False
+
+
+class Dealer:
+    def __init__(self, pools: list[PoolConfig]) -> None:
+        self._pools = {pool.resource: pool for pool in pools}
+        self._classes = tuple({prefix for pool in pools for prefix in pool.classes})
+        self._subfunctions = any(pool.device_type == "auxNetDevice" for pool in pools)
+        self._profiles = ddp.Profiles()
+        self._last = Deal({resource: {} for resource in self._pools})
+
+    def deal(self, bus: PciBus, context: Context) -> Deal:
+        deal = Deal({resource: {} for resource in self._pools}, context.in_use())
+        holders = {key: resource for resource, ids in deal.in_use.items() for key in ids}
+        running: Mapping[str, Set[str]] | None = None
+        present = set()
+        for one in candidates(bus, self._classes, subfunctions=self._subfunctions):
+            present.add(one.id)
+            chosen, passed = self._first_match(one, deal)
+            holder = holders.get(one.id)
+            if holder and (chosen is None or chosen[0].resource != holder):
+                # The kubelet remembers finished pods, so ask for a sign that this one is alive.
+                running = context.in_use(running=True) if running is None else running
+                if one.is_away or one.is_open or one.id in running.get(holder, ()):
+                    self._keep_for_its_pod(one, holder, deal)
+                    continue
+            if chosen:
+                deal.members[chosen[0].resource][one.id] = _member(one, *chosen)
+                deal.warnings.update(_doubts(one, *chosen))
+            deal.skipped += passed
+        for pool in self._pools.values():
+            self._keep_vanished(pool, bus, present, deal)
+        self._last = deal
+        return deal
+
+    def _first_match(
+        self, one: Candidate, deal: Deal
+    ) -> tuple[tuple[PoolConfig, Selector] | None, list[Skipped]]:
+        """With the reasons of the pools that passed it over, where those are of interest."""
+        chosen: tuple[PoolConfig, Selector] | None = None
+        reasons, losers = [], []
+        for resource, pool in self._pools.items():
+            if not concerns(pool, one):
+                continue
+            known = one.id in self._last.members[resource] or one.id in deal.in_use.get(
+                resource, ()
+            )
+            verdict = choose(pool, one, self._profiles, was_member=known)
+            if isinstance(verdict, str):
+                reasons.append(Skipped(one.id, verdict, resource=resource))
+                if "ddpFromDevlink" in verdict:
+                    deal.warnings.add(f"{resource} leaves devices out by {verdict}")
+            elif chosen is None:
+                chosen = pool, verdict
+            else:
+                first = chosen[0].resource
+                losers.append(Skipped(one.id, f"{first} matched it first", resource=resource))
+                deal.warnings.add(f"{resource} matches devices that {first} takes first")
+        return chosen, reasons + losers
+
+    def _keep_for_its_pod(self, one: Candidate, holder: str, deal: Deal) -> None:
+        """In another pool, the kubelet would give it to a second pod."""
+        deal.waits_for_a_pod = True
+        if pool := self._pools.get(holder):
+            earlier = self._last.members[holder].get(one.id)
+            fault = "no longer selected; it stays here until its pod ends"
+            rule = earlier.rule if earlier else pool.rules[0]
+            deal.members[holder][one.id] = _member(one, pool, rule, fault)
+        else:
+            deal.skipped.append(Skipped(one.id, f"a pod holds it as {holder}"))
+
+    def _keep_vanished(self, pool: PoolConfig, bus: PciBus, present: set[str], deal: Deal) -> None:
+        """A VF that its PF gave up is gone by design. Any other loss is a fault, and shown so."""
+        if not pool.check_health_on_device_exist:
+            return
+        for key, (device, rule, address) in self._last.members[pool.resource].items():
+            held = key in deal.in_use.get(pool.resource, ())
+            if key not in present and (held or device.parent not in bus.devices):
+                gone = Device(key, healthy=False, reason="it has vanished", parent=device.parent)
+                deal.members[pool.resource][key] = Member(gone, rule, address)
+
+
+def _member(one: Candidate, pool: PoolConfig, rule: Selector, fault: str = "") -> Member:
+    pci, pf = one.pci, one.pf
+    if not fault and pf and pool.check_health_on_pf:
+        fault = pf.link_fault
+    attributes: dict[str, str | int] = {
+        "pciAddress": pci.address,
+        "pciClass": pci.pci_class,
+        "vendor": pci.vendor,
+        "device": pci.device,
+        "driver": pci.driver,
+    }
+    if pf and pf.uplink:
+        attributes["pfName"] = pf.uplink
+    if one.index is not None:
+        attributes["index"] = one.index
+    device = Device(
+        one.id,
+        healthy=not fault,
+        reason=fault,
+        numa=None if pool.exclude_topology else pci.numa,
+        parent=pf.address if pf else None,
+        attributes=attributes,
+        edits=Edits(nodes=deliver(one, rule, pool).nodes),
+    )
+    return Member(device, rule, pci.address)
+
+
+def _doubts(one: Candidate, pool: PoolConfig, rule: Selector) -> Iterator[str]:
+    if not one.aux_type and one.pci.has_default_route:
+        yield (
+            f"{pool.resource} offers {one.id}, which has the host's default route; a pod that "
+            "takes it cuts the node off. Set excludeDefaultRoute, or narrow the selectors"
+        )
+    if rule.need_vhost_net and not os.path.exists(f"{one.pci.bus.root}/dev/vhost-net"):
+        yield f"{pool.resource} has needVhostNet, but /dev/vhost-net is missing; load vhost_net"

@@ -1,0 +1,86 @@
+"""Writes CDI specs, from which a container runtime learns what a named device needs."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from devplug.linux.files import publish
+from devplug.model.edits import DeviceNode, Edits
+from devplug.model.names import check_cdi_name
+
+CARRIES = frozenset({"nodes", "mounts", "env"})
+
+
+def check_kind(kind: str) -> str:
+    vendor, _, name = check_cdi_name(f"{kind}=0")[:-2].partition("/")
+    if not (2 <= len(vendor) <= 253 and 2 <= len(name) <= 63):
+        # One letter is valid by the specification, but makes containerd 1.7 panic.
+        raise ValueError(f"CDI kind {kind!r} must have 2 to 253 characters, '/', then 2 to 63")
+    return kind
+
+
+def write_spec(path: Path, kind: str, devices: Mapping[str, Edits]) -> list[str]:
+    """Returns the names in the spec. Raises ValueError before it touches the file.
+
+    A device without edits would make the whole spec invalid, so it is left out, and a spec
+    without devices is removed.
+    """
+    check_kind(kind)
+    for name, edits in devices.items():
+        check_cdi_name(f"{kind}={name}")
+        if extra := edits.kinds - CARRIES:
+            raise ValueError(f"CDI cannot carry the {' and '.join(sorted(extra))} of {name}")
+    devices = {name: edits for name, edits in devices.items() if edits.kinds}
+    if not devices:
+        path.unlink(missing_ok=True)
+        return []
+    entries = [{"name": name, "containerEdits": _edits(edits)} for name, edits in devices.items()]
+    spec = {"cdiVersion": _version(kind, devices), "kind": kind, "devices": entries}
+    publish(path, json.dumps(spec, indent=1, ensure_ascii=False).encode(), 0o644)  # valid YAML too
+    return list(devices)
+
+
+def read_nodes(path: Path) -> dict[str, list[DeviceNode]]:
+    """Each device's nodes in an existing spec; nothing if it cannot be understood."""
+    import yaml
+
+    try:
+        return {
+            device["name"]: [
+                DeviceNode(node.get("hostPath") or node["path"], container_path=node["path"])
+                for node in device["containerEdits"].get("deviceNodes", ())
+            ]
+            for device in yaml.safe_load(path.read_bytes())["devices"]
+        }
+    except (OSError, yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError):
+        return {}
+
+
+def _version(kind: str, devices: Mapping[str, Edits]) -> str:
+    """The lowest that will do, since a runtime refuses versions newer than itself."""
+    if "." in kind.partition("/")[2]:
+        return "0.6.0"
+    nodes = (node for edits in devices.values() for node in edits.nodes)
+    renamed = any(node.host_path != node.container_path for node in nodes)
+    return "0.5.0" if renamed or any(name[0].isdigit() for name in devices) else "0.3.0"
+
+
+def _edits(edits: Edits) -> dict[str, Any]:
+    parts = {
+        "env": [f"{name}={value}" for name, value in edits.env.items()],
+        "deviceNodes": [
+            {"path": node.container_path, "permissions": node.permissions}
+            | ({"hostPath": node.host_path} if node.host_path != node.container_path else {})
+            for node in edits.nodes
+        ],
+        "mounts": [
+            {
+                "hostPath": mount.host_path,
+                "containerPath": mount.container_path,
+                "options": ["rbind", "ro" if mount.read_only else "rw"],
+            }
+            for mount in edits.mounts
+        ],
+    }
+    return {name: part for name, part in parts.items() if part}

@@ -1,0 +1,160 @@
+"""PCI functions, from sysfs. Each fact is read when first asked for, and then kept."""
+
+import os
+import re
+from functools import cached_property
+from typing import NamedTuple
+
+from devplug.linux import sysfs
+
+_MODALIAS = re.compile(r"pci:v0000(\w{4})d0000(\w{4})sv\w{8}sd\w{8}bc(\w\w)sc(\w\w)")
+_ARPHRD = {1: "ether", 32: "infiniband"}
+
+
+class Vdpa(NamedTuple):
+    name: str
+    driver: str
+    node: str  # for vhost_vdpa only
+
+
+class PciBus:
+    """One look at the machine. Make a new one to see changes."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        top = f"{root}/sys/bus/pci/devices"
+        found = (PciDevice(self, address, f"{top}/{address}") for address in sysfs.names(top))
+        self.devices = {device.address: device for device in found}
+
+    @cached_property
+    def default_routes(self) -> set[str]:
+        """The netdevs with an IPv4 default route in the main table."""
+        try:
+            with open(f"{self.root}/proc/net/route", errors="replace") as table:
+                rows = (line.split() for line in table)
+                return {row[0] for row in rows if row[1:2] == row[7:8] == ["00000000"]}
+        except FileNotFoundError:
+            return set()
+
+    @cached_property
+    def vdpa(self) -> dict[str, Vdpa]:
+        """The first vDPA device of each PCI function."""
+        found: dict[str, Vdpa] = {}
+        for name in sysfs.names(top := f"{self.root}/sys/bus/vdpa/devices"):
+            directory = os.path.realpath(f"{top}/{name}")
+            nodes = (
+                f"/dev/{one}" for one in sysfs.names(directory) if one.startswith("vhost-vdpa")
+            )
+            device = Vdpa(name, sysfs.link_name(f"{directory}/driver"), next(nodes, ""))
+            found.setdefault(os.path.basename(os.path.dirname(directory)), device)
+        return found
+
+    @cached_property
+    def rdma_nodes(self) -> dict[str, list[str]]:
+        """By RDMA device, such as mlx5_3."""
+        found: dict[str, list[str]] = {}
+        for kind in ("cm", "mad", "verbs"):
+            for name in sysfs.names(top := f"{self.root}/sys/class/infiniband_{kind}"):
+                owner, node = sysfs.read(f"{top}/{name}/ibdev"), f"/dev/infiniband/{name}"
+                if owner and os.path.exists(self.root + node):
+                    found.setdefault(owner, []).append(node)
+        return found
+
+
+class PciDevice:
+    def __init__(self, bus: PciBus, address: str, directory: str) -> None:
+        self.bus, self.address, self.directory = bus, address, directory
+
+    @cached_property
+    def _identity(self) -> tuple[str, ...]:
+        found = _MODALIAS.match(sysfs.read(f"{self.directory}/modalias").lower())
+        return found.groups() if found else ("",) * 4
+
+    @property
+    def vendor(self) -> str:
+        return self._identity[0]
+
+    @property
+    def device(self) -> str:
+        return self._identity[1]
+
+    @property
+    def pci_class(self) -> str:
+        """Base class and subclass, such as 0200."""
+        return "".join(self._identity[2:])
+
+    @cached_property
+    def driver(self) -> str:
+        return sysfs.link_name(f"{self.directory}/driver")
+
+    @cached_property
+    def numa(self) -> int | None:
+        return sysfs.number(f"{self.directory}/numa_node")
+
+    @cached_property
+    def physfn(self) -> "PciDevice | None":
+        return self.bus.devices.get(sysfs.link_name(f"{self.directory}/physfn"))
+
+    @cached_property
+    def vf_count(self) -> int:
+        return sysfs.number(f"{self.directory}/sriov_numvfs") or 0
+
+    @cached_property
+    def vf_indexes(self) -> dict[str, int]:
+        """By the VF's address."""
+        links = (name for name in sysfs.names(self.directory) if re.fullmatch(r"virtfn\d+", name))
+        return {sysfs.link_name(f"{self.directory}/{name}"): int(name[6:]) for name in links}
+
+    @cached_property
+    def netdevs(self) -> list[str]:
+        return sysfs.names(f"{self.directory}/net")
+
+    @cached_property
+    def uplink(self) -> str:
+        """Its own netdev. In switchdev mode, net/ also holds a representor for each VF."""
+        for name in self.netdevs:
+            if sysfs.read(f"{self.directory}/net/{name}/phys_switch_id"):
+                port = sysfs.read(f"{self.directory}/net/{name}/phys_port_name")
+                if re.fullmatch(r"(p\d+)?", port):
+                    return name
+        return next(iter(self.netdevs), "")
+
+    @cached_property
+    def link_type(self) -> str:
+        return link_type(self.directory, self.uplink)
+
+    @cached_property
+    def link_fault(self) -> str:
+        """Why its port carries no traffic. Empty also if that cannot be told from here."""
+        if self.link_type == "infiniband":  # the port works whether or not IPoIB is set up
+            adapters = sysfs.names(top := f"{self.directory}/infiniband")
+            state = sysfs.read(f"{top}/{adapters[0]}/ports/1/state") if adapters else ""
+            return "" if not state or "ACTIVE" in state else f"the port of {self.uplink} is {state}"
+        if not self.uplink:  # bound to vfio-pci, or inside a pod
+            return ""
+        carrier = sysfs.read(f"{self.directory}/net/{self.uplink}/carrier")
+        if carrier == "0":
+            return f"{self.uplink} has no carrier"
+        flags = sysfs.read(f"{self.directory}/net/{self.uplink}/flags")
+        return f"{self.uplink} is set down" if flags and not int(flags, 16) & 1 else ""
+
+    @property
+    def has_default_route(self) -> bool:
+        if not self.bus.default_routes:
+            return False
+        virtio = sysfs.names(self.directory) if self.driver == "virtio-pci" else ()
+        nested = (name for one in virtio for name in sysfs.names(f"{self.directory}/{one}/net"))
+        return not self.bus.default_routes.isdisjoint((*self.netdevs, *nested))
+
+    def vfio_nodes(self) -> tuple[str, str] | None:
+        """Its group's node on the host, and the path at which programs expect it."""
+        if not (group := sysfs.link_name(f"{self.directory}/iommu_group")):
+            return None
+        unsafe = sysfs.read(f"{self.directory}/iommu_group/name") == "vfio-noiommu"
+        return f"/dev/vfio/{'noiommu-' * unsafe}{group}", f"/dev/vfio/{group}"
+
+
+def link_type(directory: str, netdev: str) -> str:
+    """As `ip link` names it."""
+    code = sysfs.number(f"{directory}/net/{netdev}/type") if netdev else None
+    return "" if code is None else _ARPHRD.get(code, f"unknown{code}")

@@ -1,0 +1,94 @@
+"""Made-up PCI hardware, for what the recorded machine lacks: RDMA, subfunctions, switchdev."""
+
+import os
+import shutil
+
+from machines import Machine
+
+
+class PciMachine(Machine):
+    def device(self, address):
+        return self.path(f"/sys/bus/pci/devices/{address}").resolve()
+
+    def write(self, directory, **attributes):
+        directory.mkdir(parents=True, exist_ok=True)
+        for name, value in attributes.items():
+            (directory / f".{name}").write_text(f"{value}\n")
+            (directory / f".{name}").replace(directory / name)
+
+    def function(self, address, driver, ids="15b3:101e", pci_class="0200", netdev=None, **more):
+        vendor, device = ids.upper().split(":")
+        alias = f"pci:v0000{vendor}d0000{device}sv000015B3sd00000001"
+        alias += f"bc{pci_class[:2].upper()}sc{pci_class[2:].upper()}i00"
+        directory = self.path(f"/sys/devices/pci0000:00/{address}")
+        self.write(directory, **{"modalias": alias, "numa_node": -1, "enable": 0} | more)
+        group = f"/sys/kernel/iommu_groups/{100 + int(address[5:7], 16)}{address[-1]}"
+        self.write(self.path(group))
+        (directory / "iommu_group").symlink_to(os.path.relpath(self.path(group), directory))
+        self.link(f"/sys/bus/pci/devices/{address}", f"../../../devices/pci0000:00/{address}")
+        self.bind(address, driver)
+        if netdev:
+            self.netdev(address, netdev)
+
+    def vf(self, pf, index, driver="mlx5_core", **more):
+        address = f"{pf[:8]}01.{index}"
+        self.function(address, driver, **more)
+        (self.device(address) / "physfn").symlink_to(f"../{pf}")
+        (self.device(pf) / f"virtfn{index}").symlink_to(f"../{address}")
+        self.write(self.device(pf), sriov_totalvfs=8, sriov_numvfs=index + 1)
+        return address
+
+    def bind(self, address, driver):
+        (self.device(address) / "driver").unlink(missing_ok=True)
+        if driver:
+            self.write(self.path(f"/sys/bus/pci/drivers/{driver}"))
+            target = self.path(f"/sys/bus/pci/drivers/{driver}")
+            link = self.device(address) / "driver"
+            link.symlink_to(os.path.relpath(target, link.parent))
+
+    def remove(self, address):
+        directory = self.device(address)
+        self.path(f"/sys/bus/pci/devices/{address}").unlink()
+        shutil.rmtree(directory)
+
+    def netdev(self, address, name, below="", **attributes):
+        directory = self.device(address) / below / "net" / name
+        self.write(directory, **{"type": 1, "carrier": 1, "flags": "0x1003"} | attributes)
+        if not (entry := self.path(f"/sys/class/net/{name}")).is_symlink():
+            self.link(f"/sys/class/net/{name}", os.path.relpath(directory, entry.parent))
+
+    def subfunction(self, pf, number, sfnum):
+        name = f"mlx5_core.sf.{number}"
+        self.write(self.device(pf) / name, sfnum=sfnum)
+        self.netdev(pf, f"sf{number}", below=name)
+        self.link(f"/sys/bus/auxiliary/devices/{name}", f"../../../devices/pci0000:00/{pf}/{name}")
+        return name
+
+    def rdma(self, address, number, below="", pkey="0xffff"):
+        name = f"mlx5_{number}"
+        self.write(self.device(address) / below / f"infiniband/{name}/ports/1/pkeys", **{"0": pkey})
+        for kind, node in (("verbs", "uverbs"), ("mad", "umad"), ("mad", "issm")):
+            self.write(self.path(f"/sys/class/infiniband_{kind}/{node}{number}"), ibdev=name)
+            self.add(f"/dev/infiniband/{node}{number}", "/dev/infiniband/rdma_cm")
+
+    def move_into_pod(self, address):
+        """As with RDMA in exclusive mode: both directories stay, and are empty."""
+        directory = self.device(address)
+        for entry in [*directory.glob("net/*"), *directory.glob("infiniband/*")]:
+            shutil.rmtree(entry)
+
+    def add_what_emulation_lacks(self):
+        self.function("0000:c1:00.0", "mlx5_core", "15b3:101d", netdev="p0", numa_node=1)
+        self.netdev("0000:c1:00.0", "p0", phys_switch_id="ab", phys_port_name="p0")
+        for index in range(3):
+            address = self.vf("0000:c1:00.0", index, netdev=f"vf{index}", acpi_index=index + 5)
+            if index:
+                self.rdma(address, index)
+        for number, sfnum in ((2, 10), (4, 1), (10, 2)):
+            self.subfunction("0000:c1:00.0", number, sfnum)
+        self.rdma("0000:c1:00.0", 7, below="mlx5_core.sf.4")
+        self.function("0000:d1:00.0", "pci-pf-stub", "8086:0d5c", "1200", numa_node=0)
+        self.vf("0000:d1:00.0", 0, "vfio-pci", ids="8086:0d5d", pci_class="1200")
+        self.write(self.device("0000:d1:01.0") / "iommu_group", name="vfio-noiommu")
+        self.vf("0000:d1:00.0", 1, "igb_uio", ids="8086:0d5d", pci_class="1200")
+        self.write(self.device("0000:d1:01.1") / "uio/uio3")
