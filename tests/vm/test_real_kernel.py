@@ -100,7 +100,7 @@ def test_vdpa(kubelet):
 
 def test_devlink():
     """No emulated NIC has enable_rdma or a DDP profile, so netdevsim's own values stand in."""
-    shell("modprobe netdevsim && echo '1 1' > /sys/bus/netdevsim/new_device")
+    shell("echo '1 1' > /sys/bus/netdevsim/new_device")
     device = ("netdevsim", "netdevsim1")
     assert devlink.running_version(*device, "fw.mgmt") == "10.20.30"
     assert devlink.flag(*device, "test1")

@@ -62,9 +62,8 @@ def _linked(peer: str | None) -> None:
         question = json.dumps({"scores": scores, "count": count})
         began = time.perf_counter()
         subprocess.run([str(peer)], input=question, text=True, capture_output=True, check=True)
-        print(
-            f"the peer, 16 devices, random links: {(time.perf_counter() - began) * 1000:,.0f} ms, for {count}"
-        )
+        took = (time.perf_counter() - began) * 1000
+        print(f"the peer, 16 devices, random links: {took:,.0f} ms, for {count}")
 
 
 def _address(number: int) -> str:
