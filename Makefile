@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint e2e e2e-vm bench bench-placement proto
+.PHONY: demo test lint e2e e2e-vm bench bench-placement bench-topology proto
 
 demo: $(READY)
 	$(BIN)/devplug demo
@@ -18,7 +18,7 @@ lint: $(READY)
 
 # Needs root: see docs/real-node.md.
 e2e: $(READY)
-	$(BIN)/python -m tools.realnode -- $(BIN)/pytest tests/e2e --timeout 240 $(ARGS)
+	$(BIN)/python -m tools.realnode --numa 2 -- $(BIN)/pytest tests/e2e --timeout 240 $(ARGS)
 
 # Takes some minutes: see docs/emulated-host.md.
 e2e-vm: $(READY)
@@ -27,6 +27,9 @@ e2e-vm: $(READY)
 
 bench-placement: $(READY)
 	$(BIN)/python -m tools.bench.placement $(if $(PEER),"$(PEER)")
+
+bench-topology: $(READY)
+	$(BIN)/python -m tools.realnode --numa 8 --policy best-effort -- $(BIN)/python -m tools.bench.topology
 
 bench: $(READY)
 	$(if $(PEER),,$(error give the program to compare with: make bench PEER=path/to/generic-device-plugin))

@@ -44,13 +44,14 @@ def test_demo():
     done = run("demo")
     assert (done.returncode, done.stderr) == (0, "")
     assert "it gets /dev/ttyUSB1 as /dev/modem" in done.stdout
+    assert "3 of example.com/gpu fit on one node only on node 1, which has 2 free" in done.stdout
 
 
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
         ("serve", 2, "give --config FILE or --plugin"),
-        ("serve --config absent.yaml", 2, "cannot read the config absent.yaml: No such file"),
+        ("serve --config absent.yaml", 2, "cannot read absent.yaml: No such file"),
         ("serve --config .", 2, "Is a directory"),
         ("serve --config /dev/zero", 2, "larger than 1 MiB"),
         ("serve --plugin mine.py:Mine", 2, "takes MODULE:CLASS"),

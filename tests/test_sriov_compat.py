@@ -120,7 +120,7 @@ def test_flags_of_the_binary_and_of_the_entry_point(flags, prefix, cdi):
         ("--use-cdi true", "takes its value after '='"),
         ("--use-cdi=maybe", "takes true or false"),
         ("-v", "needs a value"),
-        ("--config-file=absent", "cannot read the config absent"),
+        ("--config-file=absent", "cannot read absent"),
     ],
 )
 def test_bad_flags(flags, message):

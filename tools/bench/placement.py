@@ -31,7 +31,7 @@ def main() -> None:
     _discovery()
 
 
-def _milliseconds(work: Callable[[], object], rounds: int = 7) -> float:
+def milliseconds(work: Callable[[], object], rounds: int = 7) -> float:
     times = []
     for _ in range(rounds):
         began = time.process_time()
@@ -55,7 +55,7 @@ def _linked(peer: str | None) -> None:
         pool = Pool("example.com/gpu", [*map(Device, names)], policy="linked", links=links)
         requests = (Request(pool=pool, available=names, count=count) for count in range(1, 17))
         worst, count = max(
-            (_milliseconds(functools.partial(place, one)), one.count) for one in requests
+            (milliseconds(functools.partial(place, one)), one.count) for one in requests
         )
         print(f"linked, 16 devices, {label}: at worst {worst:.1f} ms, for {count}")
     for count in (2, 4, 8) if peer else ():
@@ -78,14 +78,14 @@ def _packed() -> None:
     shuffled = random.Random(1).sample(list(pool.by_id), 4096)  # as the kubelet sends them
     for count in (1, 8, 1000):
         work = functools.partial(place, Request(pool=pool, available=shuffled, count=count))
-        print(f"packed, 4,096 devices: {_milliseconds(work, 21):.1f} ms, for {count}")
+        print(f"packed, 4,096 devices: {milliseconds(work, 21):.1f} ms, for {count}")
 
 
 def _discovery() -> None:
     for size in (256, 1024, 4096):
         with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
             _lay_out(Path(scratch), size)
-            took = _milliseconds(functools.partial(_discover, Path(scratch), size), 5)
+            took = milliseconds(functools.partial(_discover, Path(scratch), size), 5)
         print(f"SR-IOV discovery, {size:,} VFs: {took:.0f} ms, {took / size * 1000:.0f} µs each")
 
 

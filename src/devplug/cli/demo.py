@@ -23,6 +23,20 @@ generic:
       groups:
         - paths: [{path: /dev/ttyUSB*, mountPath: /dev/modem}]
 """
+_NODE = """\
+numaNodes: [0, 1]
+policy: restricted
+resources:
+  example.com/gpu:
+    - {id: a, numa: [0], count: 2}
+    - {id: b, numa: [1], count: 2}
+    - {id: c, numa: [1], count: 2, owner: pod default/notebook}
+"""
+_POD = """\
+kind: Pod
+metadata: {name: training}
+spec: {containers: [{name: main, resources: {limits: {example.com/gpu: 3}}}]}
+"""
 
 
 @click.command("demo")
@@ -45,6 +59,12 @@ def command() -> None:
                 subprocess.run([sys.executable, "-m", "devplug", "status", *places], check=False)
         except TimeoutError as error:
             raise Refusal(f"the demo stalled: {error}; is the machine overloaded?") from None
+        click.echo("On a node with two NUMA nodes, a pod that asks for 3 GPUs fails. Why?\n")
+        click.echo("$ devplug explain pod.yaml")
+        (root / "node.yaml").write_text(_NODE)
+        (root / "pod.yaml").write_text(_POD)
+        arguments = ["explain", str(root / "pod.yaml"), "--node", str(root / "node.yaml")]
+        subprocess.run([sys.executable, "-m", "devplug", *arguments], check=False)
 
 
 @contextlib.contextmanager

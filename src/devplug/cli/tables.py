@@ -14,27 +14,27 @@ Report = dict[str, Any]
 
 def devices(found: Report, *, why: bool) -> None:
     for pool in found["pools"]:
-        _say(f"{pool['resource']}: {pool['healthy']} healthy, {pool['unhealthy']} unhealthy")
-        _table(("ID", "REPLICAS", "HEALTH", "NUMA", "GIVES"), map(_device_row, pool["devices"]))
+        say(f"{pool['resource']}: {pool['healthy']} healthy, {pool['unhealthy']} unhealthy")
+        table(("ID", "REPLICAS", "HEALTH", "NUMA", "GIVES"), map(_device_row, pool["devices"]))
     if not found["pools"]:
-        _say("No resource is offered.")
+        say("No resource is offered.")
     if why:
-        _say("Left out:" if found["skipped"] else "Nothing was left out.")
+        say("Left out:" if found["skipped"] else "Nothing was left out.")
         _skipped(found["skipped"])
     elif found["skipped"]:
-        _say(f"{len(found['skipped'])} left out; --why shows the reasons.")
+        say(f"{len(found['skipped'])} left out; --why shows the reasons.")
     for problem in found["problems"]:
         click.echo(f"devplug: {printable(problem)}", err=True)
 
 
 def status(daemon: Report) -> None:
     verdict = "ready" if daemon["ready"] else "NOT READY"
-    _say(f"devplug (pid {daemon['pid']}) on the {daemon['target']}: {verdict}")
+    say(f"devplug (pid {daemon['pid']}) on the {daemon['target']}: {verdict}")
     for problem in daemon["problems"]:
-        _say(f"  problem: {problem}")
+        say(f"  problem: {problem}")
     pools = daemon["pools"]
-    _table(("RESOURCE", "PLUGIN", "REGISTERED", "HEALTHY", "UNHEALTHY"), map(_pool_row, pools))
-    _table(
+    table(("RESOURCE", "PLUGIN", "REGISTERED", "HEALTHY", "UNHEALTHY"), map(_pool_row, pools))
+    table(
         ("RESOURCE", "UNHEALTHY", "WHY"),
         (
             (pool["resource"], device["id"], device["reason"])
@@ -45,7 +45,7 @@ def status(daemon: Report) -> None:
     )
     filled = {pool["resource"] for pool in pools if pool["devices"]}
     _skipped([one for one in daemon["skipped"] if one["resource"] not in filled])
-    _table(("RESOURCE", "IDS", "OWNER", "STATE", "AGE"), map(_holding_row, daemon["allocations"]))
+    table(("RESOURCE", "IDS", "OWNER", "STATE", "AGE"), map(_holding_row, daemon["allocations"]))
 
 
 def _device_row(device: Report) -> Sequence[object]:
@@ -71,14 +71,14 @@ def _holding_row(held: Report) -> Sequence[object]:
 
 def _skipped(skipped: list[Report]) -> None:
     rows = ((one["resource"] or "-", one["id"], one["reason"]) for one in skipped)
-    _table(("RESOURCE", "LEFT OUT", "WHY"), sorted(rows, key=lambda row: row[0]))
+    table(("RESOURCE", "LEFT OUT", "WHY"), sorted(rows, key=lambda row: row[0]))
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     click.echo(printable(text))
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from devplug.model.errors import BadInput, ConfigError, KeyPath, show_path
 
@@ -44,31 +44,36 @@ def _folded(path: KeyPath) -> KeyPath:
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            return read_limited(file, str(path))
     except OSError as error:
-        raise BadInput(f"cannot read the config {path}: {error.strerror}; check the path") from None
-    if len(content) > MAX_BYTES:
-        raise BadInput(
-            f"{path} is larger than 1 MiB, the limit for a config; is it the right file?"
-        )
+        raise BadInput(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def read_limited(file: BinaryIO, source: str) -> bytes:
+    if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+        raise BadInput(f"{source} is larger than 1 MiB, the limit; is it the right file?")
     return content
 
 
 def decode(content: bytes, source: str, *, strict_json: bool = False) -> Document:
+    return from_text(_text(content, source), source, strict_json=strict_json)
+
+
+def decode_all(content: bytes, source: str) -> list[Document]:
+    """Every document as it stands; an empty file has one, without keys."""
+    return _documents(_text(content, source), source, 0, strict_json=False)
+
+
+def _text(content: bytes, source: str) -> str:
     utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if utf16 else "utf-8").removeprefix("\ufeff")
+        return content.decode("utf-16" if utf16 else "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{source}:{line}: not UTF-8 text; save the file as UTF-8") from None
-    return from_text(text, source, strict_json=strict_json)
 
 
-def from_text(text: str, source: str, offset: int = 0, *, strict_json: bool = False) -> Document:
-    """A Kubernetes manifest stands for the config in its ConfigMap.
-
-    With `strict_json`, what looks like JSON is read as Go reads it, and not as YAML.
-    """
+def _documents(text: str, source: str, offset: int, *, strict_json: bool) -> list[Document]:
     from devplug.config.parser import Unreadable, parse, parse_json
 
     try:
@@ -76,10 +81,18 @@ def from_text(text: str, source: str, offset: int = 0, *, strict_json: bool = Fa
         parsed = [parse_json(text)] if is_json else parse(text) or [({}, {})]
     except Unreadable as error:
         raise BadInput(f"{source}:{error.line + offset}: {error}") from None
-    documents = [
+    return [
         Document(source, data, {_folded(path): line + offset for path, line in lines.items()})
         for data, lines in parsed
     ]
+
+
+def from_text(text: str, source: str, offset: int = 0, *, strict_json: bool = False) -> Document:
+    """A Kubernetes manifest stands for the config in its ConfigMap.
+
+    With `strict_json`, what looks like JSON is read as Go reads it, and not as YAML.
+    """
+    documents = _documents(text, source, offset, strict_json=strict_json)
     maps = [one for one in documents if isinstance(one.data, dict) and _is_config_map(one.data)]
     if len(maps or documents) > 1:
         raise BadInput(f"{source} holds {len(maps or documents)} documents; join them into one")

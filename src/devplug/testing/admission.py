@@ -1,45 +1,53 @@
-"""Gives a pod its devices as the kubelet does without a topology policy.
+"""Gives a pod its devices: the topology model decides, and the plugins are called as it goes.
 
-Where the real one chooses at random, this takes the lowest IDs, so that tests repeat.
+Where the real kubelet chooses at random, this takes the lowest IDs, so that tests repeat.
 """
 
+import dataclasses
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 
+from devplug import topology
 from devplug.model.edits import DeviceNode, Edits, Mount
 from devplug.testing.manager import Grant, Manager
 from devplug.testing.pods import Container, Pod, Rejected
+from devplug.topology.admission import walk
+from devplug.topology.stock import Choice, Stock
 from devplug.wire import deviceplugin_pb2 as pb
 
 
-def allocate(manager: Manager, pod: Pod) -> None:
-    reusable: defaultdict[str, set[str]] = defaultdict(set)
-    for container in pod.containers:
-        answers = []
-        for resource, count in container.limits.items():
-            if not count:
-                continue
-            ids = _pick(manager, resource, count, reusable[resource])
-            request = pb.AllocateRequest(container_requests=[{"ids": ids}])
-            try:
-                answers += _call(manager, resource, "Allocate", request).container_responses[:1]
-            except Rejected:
-                manager.recount()
-                raise
+def allocate(manager: Manager, pod: Pod, machine: topology.Node) -> None:
+    members = {container.name: container for container in pod.containers}
+    answers: defaultdict[str, list[pb.ContainerAllocateResponse]] = defaultdict(list)
+
+    def pick(asker: topology.Container, stock: Stock, choice: Choice) -> Iterator[list[str]]:
+        container, resource = members[asker.name], stock.resource
+        if ids := choice.settle(_preferred(manager, resource, choice)):
+            answers[container.name].append(_allocate(manager, resource, ids))
             with manager.lock:
                 manager.grants.append(Grant(pod.uid, container.name, resource, ids))
-            container.ids[resource] = ids
-            if container.init:
-                reusable[resource].update(ids)
-            else:
-                reusable[resource].difference_update(ids)
-        if len(answers) < len(container.ids):
-            raise Rejected("Allocate answered for no container")
-        container.edits = _combine(answers)
-        manager.write_checkpoint()
+            container.ids[resource], container.edits = ids, _combine(answers[container.name])
+        if resource == list(container.limits)[-1]:
+            manager.write_checkpoint()
+        yield ids
+
+    askers = [topology.Container(one.name, one.limits, kind=one.kind) for one in pod.containers]
+    wanted = {resource for container in pod.containers for resource in container.limits}
+    with manager.lock:
+        manager.reclaim()
+        node = dataclasses.replace(machine, resources={one: _units(manager, one) for one in wanted})
+        hint = f"; registered are: {sorted(manager.clients)}" * bool(
+            wanted - manager.clients.keys()
+        )
+    verdict = next(walk(node, askers, pick))
+    for placement in verdict.containers:
+        members[placement.name].numa = placement.numa
+    if verdict.reason:
+        raise Rejected(verdict.cause + hint, verdict.reason)
 
 
 def start(manager: Manager, container: Container) -> None:
@@ -49,27 +57,39 @@ def start(manager: Manager, container: Container) -> None:
             _call(manager, resource, "PreStartContainer", pb.PreStartContainerRequest(ids=ids), 30)
 
 
-def _pick(manager: Manager, resource: str, count: int, reusable: set[str]) -> list[str]:
-    taken = sorted(reusable)[:count]
-    with manager.lock:
-        manager.reclaim()
-        if not (client := manager.clients.get(resource)):
-            raise Rejected(f"{resource} is not registered; these are: {sorted(manager.clients)}")
-        free = sorted(manager.healthy(resource) - manager.in_use[resource])
-    if (needed := count - len(taken)) > len(free):
-        raise Rejected(f"{count} of {resource} requested, and {len(free) + len(taken)} available")
-    preferred: set[str] = set()
-    if needed and client.options.get_preferred_allocation_available:
-        request = pb.PreferredAllocationRequest()
-        request.container_requests.add(
-            available_ids=free + taken, must_include_ids=taken, allocation_size=count
-        )
-        answer = _call(manager, resource, "GetPreferredAllocation", request)
-        preferred = {key for one in answer.container_responses[:1] for key in one.ids}
-    ids = taken + sorted(free, key=lambda key: key not in preferred)[:needed]
+def _units(manager: Manager, resource: str) -> list[topology.Unit]:
+    return [
+        topology.Unit(key, one.numa, healthy=one.healthy, in_use=key in manager.in_use[resource])
+        for key, one in sorted(manager.devices.get(resource, {}).items())
+    ]
+
+
+def _preferred(manager: Manager, resource: str, choice: Choice) -> set[str]:
+    client = manager.clients.get(resource)
+    if not (choice.asks_plugin and client and client.options.get_preferred_allocation_available):
+        return set()
+    request = pb.PreferredAllocationRequest()
+    request.container_requests.add(
+        available_ids=choice.available,
+        must_include_ids=choice.taken,
+        allocation_size=len(choice.taken) + choice.needed,
+    )
+    answer = _call(manager, resource, "GetPreferredAllocation", request)
+    return {key for one in answer.container_responses[:1] for key in one.ids}
+
+
+def _allocate(manager: Manager, resource: str, ids: list[str]) -> pb.ContainerAllocateResponse:
     with manager.lock:
         manager.in_use[resource].update(ids)
-    return ids
+    try:
+        request = pb.AllocateRequest(container_requests=[{"ids": ids}])
+        answer: pb.AllocateResponse = _call(manager, resource, "Allocate", request)
+    except Rejected:
+        manager.recount()
+        raise
+    if not answer.container_responses:
+        raise Rejected("Allocate answered for no container")
+    return answer.container_responses[0]
 
 
 def _call(

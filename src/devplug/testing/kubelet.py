@@ -10,16 +10,18 @@ import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from devplug.daemon.settings import Settings
 from devplug.engine.core import Engine
 from devplug.plugin import Plugin
+from devplug.targets.kubelet import checkpoint
 from devplug.testing import admission
 from devplug.testing.embedded import HASTY, EmbeddedDaemon
 from devplug.testing.manager import Manager
 from devplug.testing.pods import Container, Listed, Pod, Rejected
 from devplug.testing.servers import Servers
+from devplug.topology import Node
 
 T = TypeVar("T")
 
@@ -36,10 +38,11 @@ class Kubelet:
         self.dir = Path(self._scratch.name)
         for name in ("device-plugins", "plugins_registry", "pod-resources"):
             (self.dir / name).mkdir()
-        self._manager = Manager(self.dir / "device-plugins/kubelet_internal_checkpoint")
+        self._manager = Manager(self.dir / "device-plugins" / checkpoint.NAME)
         self._servers: Servers | None = None
         self._daemons: list[EmbeddedDaemon] = []
         self._admitting = threading.Lock()
+        self._machine = Node(numa_nodes=[0])
         self._numbers = itertools.count(1)
         self.start()
 
@@ -98,15 +101,26 @@ class Kubelet:
         """How many IDs are healthy, whether in use or not."""
         return len(self._manager.healthy(resource))
 
+    def set_topology(self, numa_nodes: int | Sequence[int], **settings: Any) -> None:
+        """Give it NUMA nodes, by number or by ID, and any other field of `topology.Node`, such as
+        `policy` and `scope`. It starts with one node and the policy "none"."""
+        nodes = range(numa_nodes) if isinstance(numa_nodes, int) else numa_nodes
+        self._machine = Node(numa_nodes=nodes, **settings)
+
     def admit(
-        self, *containers: Mapping[str, int], init: Sequence[Mapping[str, int]] = (), name: str = ""
+        self,
+        *containers: Mapping[str, int],
+        init: Sequence[Mapping[str, int]] = (),
+        sidecars: Sequence[Mapping[str, int]] = (),
+        name: str = "",
     ) -> Pod:
         """Admit and start a pod, given each container's limits. Raises Rejected."""
-        for limits in (*init, *containers):
+        for limits in (*init, *sidecars, *containers):
             if not isinstance(limits, Mapping) or not all(type(n) is int for n in limits.values()):
                 raise TypeError(f'expected limits such as {{"example.com/gpu": 1}}, not {limits!r}')
         members = [
-            *(Container(f"init{n}", limits, init=True) for n, limits in enumerate(init)),
+            *(Container(f"init{n}", limits, "init") for n, limits in enumerate(init)),
+            *(Container(f"sidecar{n}", limits, "sidecar") for n, limits in enumerate(sidecars)),
             *(Container(f"app{n}", limits) for n, limits in enumerate(containers or [{}])),
         ]
         pod = Pod(name or f"pod{next(self._numbers)}", str(uuid.uuid4()), members)
@@ -114,7 +128,7 @@ class Kubelet:
             with self._admitting:
                 with self._manager.lock:
                     self._manager.pods[pod.uid] = pod
-                admission.allocate(self._manager, pod)
+                admission.allocate(self._manager, pod, self._machine)
             for container in pod.containers:
                 admission.start(self._manager, container)
         except Rejected:

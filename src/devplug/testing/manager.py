@@ -94,7 +94,7 @@ class Manager:
                     "PodUID": grant.pod,
                     "ContainerName": grant.container,
                     "ResourceName": grant.resource,
-                    "DeviceIDs": {"-1": grant.ids},
+                    "DeviceIDs": self._by_node(grant),
                     "AllocResp": "",
                 }
                 for grant in self.grants
@@ -104,3 +104,11 @@ class Manager:
             staged = self._checkpoint.with_name(".checkpoint")
             staged.write_text(json.dumps({"Data": data, "Checksum": 0}))
             staged.replace(self._checkpoint)
+
+    def _by_node(self, grant: Grant) -> dict[int, list[str]]:
+        found: dict[int, list[str]] = {}
+        for key in grant.ids:
+            listed = self.devices.get(grant.resource, {}).get(key)
+            for node in (listed and listed.numa) or [-1]:
+                found.setdefault(node, []).append(key)
+        return found

@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from devplug.model.edits import Edits
 
 
 class Rejected(Exception):
     """The kubelet did not admit the pod; the text is what its status would say."""
+
+    def __init__(self, message: str, reason: str = "UnexpectedAdmissionError") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,8 @@ class Listed:
 class Container:
     name: str
     limits: Mapping[str, int]
-    init: bool = False
+    kind: Literal["app", "init", "sidecar"] = "app"
+    numa: Sequence[int] | None = None  # its merged hint
     ids: dict[str, list[str]] = field(default_factory=dict)  # by resource
     edits: Edits = field(default_factory=Edits)
 

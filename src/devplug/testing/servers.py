@@ -120,7 +120,9 @@ class Servers:
         with self._manager.lock:
             for resource in self._manager.devices:
                 for key in sorted(self._manager.healthy(resource)):
-                    answer.devices.add(resource_name=resource, device_ids=[key])
+                    entry = answer.devices.add(resource_name=resource, device_ids=[key])
+                    for node in self._manager.devices[resource][key].numa or ():
+                        entry.topology.nodes.add(id=node)
         return answer
 
     def _pods(self) -> list[Pod]:
@@ -131,7 +133,7 @@ class Servers:
 def _describe(pod: Pod) -> pods_pb.PodResources:
     described = pods_pb.PodResources(name=pod.name, namespace=pod.namespace)
     for container in pod.containers:
-        if not container.init:
+        if container.kind != "init":
             entry = described.containers.add(name=container.name)
             for resource, ids in list(container.ids.items()):
                 for key in ids:

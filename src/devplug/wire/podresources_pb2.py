@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x65vplug/wire/podresources.proto\x12\x02v1\"\x19\n\x17ListPodResourcesRequest\"C\n\x18ListPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x03(\x0b\x32\x10.v1.PodResources\"\x1d\n\x1b\x41llocatableResourcesRequest\"E\n\x1c\x41llocatableResourcesResponse\x12%\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x14.v1.ContainerDevices\"A\n\x16GetPodResourcesRequest\x12\x10\n\x08pod_name\x18\x01 \x01(\t\x12\x15\n\rpod_namespace\x18\x02 \x01(\t\"B\n\x17GetPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x01(\x0b\x32\x10.v1.PodResources\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"I\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\"=\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t2\xf5\x01\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponse\x12\\\n\x17GetAllocatableResources\x12\x1f.v1.AllocatableResourcesRequest\x1a .v1.AllocatableResourcesResponse\x12>\n\x03Get\x12\x1a.v1.GetPodResourcesRequest\x1a\x1b.v1.GetPodResourcesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x65vplug/wire/podresources.proto\x12\x02v1\"\x19\n\x17ListPodResourcesRequest\"C\n\x18ListPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x03(\x0b\x32\x10.v1.PodResources\"\x1d\n\x1b\x41llocatableResourcesRequest\"V\n\x1c\x41llocatableResourcesResponse\x12%\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x14.v1.ContainerDevices\x12\x0f\n\x07\x63pu_ids\x18\x02 \x03(\x03\"A\n\x16GetPodResourcesRequest\x12\x10\n\x08pod_name\x18\x01 \x01(\t\x12\x15\n\rpod_namespace\x18\x02 \x01(\t\"B\n\x17GetPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x01(\x0b\x32\x10.v1.PodResources\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"I\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\"a\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\x12\"\n\x08topology\x18\x03 \x01(\x0b\x32\x10.v1.TopologyInfo\"+\n\x0cTopologyInfo\x12\x1b\n\x05nodes\x18\x01 \x03(\x0b\x32\x0c.v1.NUMANode\"\x16\n\x08NUMANode\x12\n\n\x02id\x18\x01 \x01(\x03\x32\xf5\x01\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponse\x12\\\n\x17GetAllocatableResources\x12\x1f.v1.AllocatableResourcesRequest\x1a .v1.AllocatableResourcesResponse\x12>\n\x03Get\x12\x1a.v1.GetPodResourcesRequest\x1a\x1b.v1.GetPodResourcesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,17 +38,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_start=135
   _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_end=164
   _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_start=166
-  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_end=235
-  _globals['_GETPODRESOURCESREQUEST']._serialized_start=237
-  _globals['_GETPODRESOURCESREQUEST']._serialized_end=302
-  _globals['_GETPODRESOURCESRESPONSE']._serialized_start=304
-  _globals['_GETPODRESOURCESRESPONSE']._serialized_end=370
-  _globals['_PODRESOURCES']._serialized_start=372
-  _globals['_PODRESOURCES']._serialized_end=463
-  _globals['_CONTAINERRESOURCES']._serialized_start=465
-  _globals['_CONTAINERRESOURCES']._serialized_end=538
-  _globals['_CONTAINERDEVICES']._serialized_start=540
-  _globals['_CONTAINERDEVICES']._serialized_end=601
-  _globals['_PODRESOURCESLISTER']._serialized_start=604
-  _globals['_PODRESOURCESLISTER']._serialized_end=849
+  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_end=252
+  _globals['_GETPODRESOURCESREQUEST']._serialized_start=254
+  _globals['_GETPODRESOURCESREQUEST']._serialized_end=319
+  _globals['_GETPODRESOURCESRESPONSE']._serialized_start=321
+  _globals['_GETPODRESOURCESRESPONSE']._serialized_end=387
+  _globals['_PODRESOURCES']._serialized_start=389
+  _globals['_PODRESOURCES']._serialized_end=480
+  _globals['_CONTAINERRESOURCES']._serialized_start=482
+  _globals['_CONTAINERRESOURCES']._serialized_end=555
+  _globals['_CONTAINERDEVICES']._serialized_start=557
+  _globals['_CONTAINERDEVICES']._serialized_end=654
+  _globals['_TOPOLOGYINFO']._serialized_start=656
+  _globals['_TOPOLOGYINFO']._serialized_end=699
+  _globals['_NUMANODE']._serialized_start=701
+  _globals['_NUMANODE']._serialized_end=723
+  _globals['_PODRESOURCESLISTER']._serialized_start=726
+  _globals['_PODRESOURCESLISTER']._serialized_end=971
 # @@protoc_insertion_point(module_scope)

@@ -12,6 +12,8 @@ from devplug.engine.problems import Problems
 from devplug.linux.cgroups import PodCgroup
 from devplug.linux.sockets import identity
 
+NAME = "kubelet_internal_checkpoint"
+
 
 class Entry(NamedTuple):
     pod: str
@@ -27,12 +29,13 @@ class _Entry(msgspec.Struct):
     DeviceIDs: dict[str, list[str] | None] | None  # by NUMA node
 
 
-class _Data(msgspec.Struct):
+class Stored(msgspec.Struct):
     PodDeviceEntries: list[_Entry] | None
+    RegisteredDevices: dict[str, msgspec.Raw] | None = None  # only the names are of use
 
 
 class _File(msgspec.Struct):
-    Data: _Data
+    Data: Stored
 
 
 class Checkpoint:
@@ -48,7 +51,7 @@ class Checkpoint:
         """As last written. It may still list pods that the kubelet has let go."""
         if (version := identity(self.path)) != self._version or self._entries is None:
             self._version = version
-            self._entries = _load(self.path)
+            self._entries = _entries(self.path)
             if self._entries is not None:
                 self._problems.clear(self)
         return self._entries
@@ -75,18 +78,22 @@ class Checkpoint:
 def in_use(path: Path, root: Path, running: bool) -> dict[str, set[str]]:
     """`Context.in_use`. It shares no state, so any thread may call it."""
     ids: dict[str, set[str]] = {}
-    for entry in _load(path) or ():
+    for entry in _entries(path) or ():
         if not running or PodCgroup(root, entry.pod).has_processes():
             ids.setdefault(entry.resource, set()).update(entry.ids)
     return ids
 
 
-def _load(path: Path) -> list[Entry] | None:
+def load(path: Path) -> Stored | None:
     try:
-        stored = msgspec.json.decode(path.read_bytes(), type=_File)
+        return msgspec.json.decode(path.read_bytes(), type=_File).Data
     except (OSError, msgspec.MsgspecError):
         return None
-    return [_entry(one) for one in stored.Data.PodDeviceEntries or ()]
+
+
+def _entries(path: Path) -> list[Entry] | None:
+    stored = load(path)
+    return None if stored is None else [_entry(one) for one in stored.PodDeviceEntries or ()]
 
 
 def _entry(stored: _Entry) -> Entry:

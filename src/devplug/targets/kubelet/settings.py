@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from devplug.targets.kubelet import checkpoint
+
 Route = Literal["direct", "watcher"]
 
 
@@ -37,7 +39,7 @@ class KubeletSettings:
 
     @property
     def checkpoint(self) -> Path:
-        return self.plugin_dir / "kubelet_internal_checkpoint"
+        return self.plugin_dir / checkpoint.NAME
 
     @property
     def pod_resources_socket(self) -> Path:

@@ -1,0 +1,96 @@
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from devplug.cli import options, picture
+from devplug.config.document import decode, decode_all, read_bytes, read_limited
+from devplug.daemon import defaults
+from devplug.daemon.settings import machine_root
+from devplug.explain import node_file, report
+from devplug.explain.live import LiveNode
+from devplug.explain.manifests import Workload, workloads
+from devplug.model.errors import BadInput
+from devplug.topology import TooComplex
+from devplug.topology.values import Policy, Scope
+
+_FILE = click.Path(path_type=Path, readable=False)
+
+
+@click.command("explain")
+@click.argument("pod", required=False)
+@click.option(
+    "--node", type=_FILE, metavar="FILE", help="A node's description. [default: this node]"
+)
+@click.option(
+    "--save-node", type=_FILE, metavar="FILE", help="Write the description; POD is optional."
+)
+@click.option("--policy", type=click.Choice(get_args(Policy)), help="In place of the node's.")
+@click.option("--scope", type=click.Choice(get_args(Scope)), help="In place of the node's.")
+@click.option(
+    "--device-nodes-only/--all-nodes",
+    default=None,
+    help="Build hints as after Kubernetes 1.34, or as up to it. [default: by its version]",
+)
+@click.option("--kubelet-config", type=_FILE, metavar="FILE", help="If the kubelet's is not found.")
+@options.root
+@options.kubelet_dir
+@options.output
+def command(
+    pod: str | None,
+    node: Path | None,
+    save_node: Path | None,
+    kubelet_config: Path | None,
+    root: str | None,
+    kubelet_dir: str | None,
+    output: str,
+    **overrides: Any,
+) -> None:
+    """Say whether the kubelet admits a pod, on which NUMA nodes, and if not, why.
+
+    POD is a file with pods or workloads, or - for standard input. The exit status is 0 if all are
+    admitted and 1 if not. The kubelet's memory manager is not modelled.
+    """
+    if pod is None and save_node is None:
+        raise click.UsageError("give a POD file, or - for standard input")
+    pods = _read(pod) if pod else []
+    if node:
+        described = node_file.read(decode(read_bytes(node), str(node)))
+    else:
+        uids = {one.uid for one in pods if not save_node}
+        live = LiveNode(machine_root(root), defaults.path("kubelet_dir", kubelet_dir), uids)
+        described = live.describe(kubelet_config)
+    given = {name: value for name, value in overrides.items() if value is not None}
+    described = described._replace(node=dataclasses.replace(described.node, **given))
+    if save_node:
+        _save(described, save_node)
+    reports = [_explain(described, one) for one in pods]
+    if output == "json" and reports:
+        click.echo(json.dumps(reports if reports[1:] else reports[0], indent=2))
+    elif output == "text":
+        picture.show(described, reports)
+    sys.exit(0 if all(one["admit"] for one in reports) else 1)
+
+
+def _read(pod: str) -> list[Workload]:
+    if pod != "-":
+        return workloads(decode_all(read_bytes(Path(pod)), pod))
+    source = "standard input"
+    return workloads(decode_all(read_limited(sys.stdin.buffer, source), source))
+
+
+def _save(described: node_file.Description, path: Path) -> None:
+    try:
+        path.write_text(node_file.dump(described))
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+
+
+def _explain(described: node_file.Description, workload: Workload) -> dict[str, Any]:
+    try:
+        return report.explain(described, workload)
+    except TooComplex as error:
+        raise BadInput(f"{workload.name}: {error}") from None

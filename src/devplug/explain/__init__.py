@@ -1,0 +1,1 @@
+"""What `devplug explain` reads: pod manifests, node files and the live node."""

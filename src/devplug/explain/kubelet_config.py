@@ -1,0 +1,85 @@
+"""The running kubelet's settings, from its command line, config file and drop-ins."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from devplug.config.document import decode, read_bytes
+from devplug.linux import sysfs
+from devplug.model.errors import BadInput
+
+_FLAGS = {
+    "topology-manager-policy": "topologyManagerPolicy",
+    "topology-manager-scope": "topologyManagerScope",
+    "topology-manager-policy-options": "topologyManagerPolicyOptions",
+    "cpu-manager-policy-options": "cpuManagerPolicyOptions",
+    "memory-manager-policy": "memoryManagerPolicy",
+}
+
+
+class KubeletConfig(NamedTuple):
+    settings: dict[str, Any] | None  # None if neither a process nor a file was found
+    minor_version: int | None
+
+
+def find(root: Path, kubelet_dir: Path, given: Path | None) -> KubeletConfig:
+    process, flags = _process(root, kubelet_dir)
+    files = [given] if given else []
+    if process and not given:
+        if config := flags.get("config"):
+            files.append(_as_seen_by(process, config))
+        if directory := flags.get("config-dir"):
+            files += sorted(_as_seen_by(process, directory).rglob("*.conf"))
+    elif not given and os.path.isfile(kubelet_dir / "config.yaml"):
+        files.append(kubelet_dir / "config.yaml")
+    settings: dict[str, Any] = {}
+    for path in files:
+        if not isinstance(data := decode(read_bytes(path), str(path)).data, dict):
+            raise BadInput(f"{path}: expected a KubeletConfiguration")
+        for key, value in data.get("kubeletconfig", data).items():  # the wrapper is /configz's
+            both = isinstance(value, dict) and isinstance(settings.get(key), dict)
+            settings[key] = settings[key] | value if both else value
+    for flag, key in _FLAGS.items():
+        if text := flags.get(flag):
+            pairs = (pair.partition("=")[::2] for pair in text.split(","))
+            settings[key] = dict(pairs) if flag.endswith("options") else text
+    return KubeletConfig(settings if process or files else None, _minor_version(process))
+
+
+def _process(root: Path, kubelet_dir: Path) -> tuple[Path | None, dict[str, str]]:
+    for process in (root / "proc" / name for name in sysfs.names(root / "proc") if name.isdigit()):
+        if sysfs.read(process / "comm") != "kubelet":
+            continue
+        try:
+            words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
+            if process.stat().st_uid not in (0, os.geteuid()):  # anyone can name a program so
+                continue
+        except OSError:
+            continue
+        flags = {}
+        for word, following in zip(words, [*words[1:], ""], strict=True):
+            if word.startswith("--"):
+                name, equals, value = word[2:].partition("=")
+                flags[name.replace("_", "-")] = value if equals else following
+        if Path(flags.get("root-dir", "/var/lib/kubelet")).resolve() == kubelet_dir.resolve():
+            return process, flags
+    return None, {}
+
+
+def _as_seen_by(process: Path, path: str) -> Path:
+    """The kubelet may run in a container of its own."""
+    return process / ("root" if os.path.isabs(path) else "cwd") / path.lstrip("/")
+
+
+def _minor_version(process: Path | None) -> int | None:
+    if process is None:
+        return None
+    try:
+        command = [str(process / "exe"), "--version"]
+        printed = subprocess.run(command, capture_output=True, timeout=10, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(rb"v1\.(\d+)", printed)
+    return int(found[1]) if found else None

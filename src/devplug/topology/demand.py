@@ -1,0 +1,96 @@
+"""One resource's hints, as a rule instead of a list of up to 2^n masks.
+
+A mask that holds enough still does with more nodes, so the smallest ones stand for them all.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from itertools import accumulate
+from operator import or_
+
+from devplug.topology.budget import Budget
+from devplug.topology.masks import bits, subsets
+
+
+@dataclass(kw_only=True)
+class Demand:
+    """The counters say how many units have each mask of nodes."""
+
+    resource: str
+    count: int
+    universe: int  # the nodes that hints are made of
+    known: Counter[int]  # busy and unhealthy ones too
+    usable: Counter[int]
+    reusable: frozenset[int] = frozenset()  # a hint must touch each of these masks
+    shortage: str = ""  # why no hint is possible, if the count alone shows it
+    sockets: Mapping[int, int] = field(default_factory=dict)  # by a node's bit
+    budget: Budget
+
+    def holds(self, units: Counter[int], mask: int) -> int:
+        self.budget.spend(len(units) + 8)
+        return sum([count for nodes, count in units.items() if nodes & mask])
+
+    def fits(self, mask: int) -> bool:
+        enough = self.holds(self.usable, mask) >= self.count
+        return enough and all(nodes & mask for nodes in self.reusable)
+
+    @cached_property
+    def possible(self) -> bool:
+        return not self.shortage and self.universe != 0 and self.fits(self.universe)
+
+    @cached_property
+    def carriers(self) -> int:
+        """The nodes that matter. With a count of 0 any node will do."""
+        return self.universe & reduce(or_, self.known, 0) if self.count else self.universe
+
+    @cached_property
+    def width(self) -> int:
+        """The preferred size: the fewest nodes that would do on an idle machine."""
+        carriers = bits(self.carriers)
+        richest = sorted((self.holds(self.known, node) for node in carriers), reverse=True)
+        at_least = sum(total < self.count for total in accumulate(richest)) + 1
+        if self.holds(self.known, self.universe) < self.count:
+            return self.universe.bit_count()
+        if all(nodes.bit_count() <= 1 for nodes in self.known):
+            return at_least
+        return next(size for size in range(at_least, 65) if any(self.idle_masks(size)))
+
+    def idle_masks(self, size: int) -> Iterator[int]:
+        masks = subsets(self.carriers, size)
+        return (mask for mask in masks if self.holds(self.known, mask) >= self.count)
+
+    def prefers(self, mask: int) -> bool:
+        if mask & ~self.universe or not self.fits(mask):
+            return False
+        return mask.bit_count() == self.width or self._spans_fewest_sockets(mask)
+
+    def preferred(self) -> Iterator[int]:
+        masks = subsets(self.universe) if self.sockets else subsets(self.carriers, self.width)
+        return filter(self.prefers, masks)
+
+    @cached_property
+    def seeds(self) -> dict[int, int]:
+        """Every hint is a superset of one of these. Each is given with how many it stands for."""
+        nodes, found = bits(self.carriers), {}
+        later = [sum(nodes[index:]) for index in range(len(nodes) + 1)]
+        spare = self.universe.bit_count()
+
+        def grow(mask: int, index: int) -> None:
+            if self.fits(mask):
+                found[mask] = (1 << spare - index) - (mask == 0)
+                return
+            for position in range(index, len(nodes)):
+                if not self.fits(mask | later[position]):
+                    break
+                grow(mask | nodes[position], position + 1)
+
+        grow(0, 0)
+        return found
+
+    def _spans_fewest_sockets(self, mask: int) -> bool:
+        if not self.sockets:
+            return False
+        per_socket = len(self.sockets) // len({*self.sockets.values()})
+        return len({self.sockets[node] for node in bits(mask)}) == -(-self.width // per_socket)

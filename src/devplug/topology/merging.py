@@ -1,0 +1,137 @@
+"""The topology manager's merge.
+
+The kubelet ANDs every combination of one hint from each resource, and ranks the results. But a
+result is preferred only if it is preferred in every list, which is an intersection; and failing
+that, ANDing one list at a time leaves at most 2^n different masks to rank.
+"""
+
+from collections.abc import Iterable, Sequence
+from math import prod
+
+from devplug.topology.budget import Budget
+from devplug.topology.demand import Demand
+from devplug.topology.masks import bits, mask_of, nodes_of, subsets
+from devplug.topology.values import Hint, Node
+
+NO_AFFINITY = Hint(None, preferred=False)
+
+
+def merge(node: Node, lists: Iterable[Sequence[Hint] | None]) -> Hint:
+    """The best hint under the node's policy. A list is None for no preference, and empty if its
+    resource cannot be placed. `restricted` and `single-numa-node` admit only a preferred one."""
+    if node.policy == "none":
+        return NO_AFFINITY
+    budget, everything = Budget(), mask_of(node.numa_nodes)
+    given = [hints or [NO_AFFINITY] for hints in lists if hints is not None]
+    if node.policy == "single-numa-node":
+        given = [
+            [one for one in hints if one.preferred and (one.numa is None or len(one.numa) == 1)]
+            for hints in given
+        ]
+    # Here None is a wildcard, which agrees with any mask.
+    preferred: set[int | None] = {None}
+    results, target = {everything}, 0
+    for hints in given:
+        masks = {one: None if one.numa is None else mask_of(one.numa) for one in hints}
+        own = {mask for one, mask in masks.items() if one.preferred}
+        preferred = (preferred if None in own else preferred & own) | (
+            own if None in preferred else set()
+        )
+        budget.spend(len(results) * len(masks))
+        results = {
+            old & (everything if new is None else new) for old in results for new in masks.values()
+        }
+        sizes = (mask.bit_count() for mask in masks.values() if mask is not None)
+        target = max(target, min(sizes, default=0))
+    if agreed := {everything if mask is None else mask & everything for mask in preferred} - {0}:
+        return _result(node, _narrowest(node, agreed, budget), preferred=True)
+    if not (results := results - {0}):
+        return _result(node, everything, preferred=False)
+    size = _best_size({mask.bit_count() for mask in results}, target)
+    best = _narrowest(node, (mask for mask in results if mask.bit_count() == size), budget)
+    return _result(node, best, preferred=False)
+
+
+def merge_demands(node: Node, demands: Sequence[Demand], budget: Budget) -> Hint:
+    """As `merge`, without ever listing the hints."""
+    everything, possible = mask_of(node.numa_nodes), [one for one in demands if one.possible]
+    if len(possible) == len(demands) and (agreed := _agreed(node, demands)):
+        return _result(node, _narrowest(node, agreed, budget), preferred=True)
+    if node.policy == "single-numa-node" or not possible:
+        return _result(node, everything, preferred=False)
+    # The results are the supersets of `seeds` among the nodes that every list draws on.
+    seeds, common = {everything}, everything
+    for demand in possible:
+        common &= demand.universe
+        seeds = _and_each(seeds, demand.seeds, budget)
+    if not common:
+        return _result(node, everything, preferred=False)
+    target = max(max(min(map(int.bit_count, one.seeds)), 1) for one in possible)
+    smallest = max(min(map(int.bit_count, seeds)), 1)
+    size = _best_size(range(smallest, common.bit_count() + 1), target)
+    widened = (
+        seed | more
+        for seed in seeds
+        if (lacking := size - seed.bit_count()) >= 0
+        for more in _paddings(node, common & ~seed, lacking)
+    )
+    return _result(node, _narrowest(node, widened, budget), preferred=False)
+
+
+def kubelet_steps(node: Node, demands: Sequence[Demand]) -> int:
+    """How many masks and combinations of hints the real kubelet visits."""
+    masks = sum((1 << one.universe.bit_count()) - 1 for one in demands if not one.shortage)
+    if node.policy == "single-numa-node":
+        return masks
+    return masks + prod(sum(one.seeds.values()) for one in demands if one.possible)
+
+
+def _agreed(node: Node, demands: Sequence[Demand]) -> list[int]:
+    if not demands:
+        return [mask_of(node.numa_nodes)]
+    first = min(demands, key=lambda one: (bool(one.sockets), one.carriers.bit_count()))
+    masks = bits(first.carriers) if node.policy == "single-numa-node" else first.preferred()
+    return [mask for mask in masks if all(one.prefers(mask) for one in demands)]
+
+
+def _and_each(old: Iterable[int], new: Iterable[int], budget: Budget) -> set[int]:
+    results: set[int] = set()
+    for mask in old:
+        found = [mask & other for other in new]
+        budget.spend(len(found))
+        results.update(found)
+        if 0 in results:  # every mask is a superset of this one
+            return {0}
+    return results
+
+
+def _best_size(sizes: Iterable[int], target: int) -> int:
+    """`target` is the size that the most demanding resource needs at least."""
+    return min(sizes, key=lambda size: (size > target, abs(size - target)))
+
+
+def _paddings(node: Node, spare: int, count: int) -> Iterable[int]:
+    return subsets(spare, count) if _by_distance(node) else [sum(bits(spare)[:count])]
+
+
+def _by_distance(node: Node) -> bool:
+    return node.prefer_closest and node.policy != "single-numa-node"
+
+
+def _narrowest(node: Node, masks: Iterable[int], budget: Budget) -> int:
+    if not _by_distance(node) or node.distances is None:
+        return min(masks, key=lambda mask: (mask.bit_count(), mask))
+    distances, row = node.distances, {number: index for index, number in enumerate(node.numa_nodes)}
+
+    def rank(mask: int) -> tuple[int, int, int]:
+        rows = [row[number] for number in nodes_of(mask)]
+        budget.spend(len(rows) ** 2 + len(row))
+        return len(rows), sum([distances[a][b] for a in rows for b in rows]), mask
+
+    return min(masks, key=rank)
+
+
+def _result(node: Node, mask: int, *, preferred: bool) -> Hint:
+    if node.policy == "single-numa-node" and mask == mask_of(node.numa_nodes):
+        return Hint(None, preferred)
+    return Hint(nodes_of(mask), preferred)
