@@ -1,0 +1,193 @@
+"""Checks of the calls that the kubelet makes when it admits a pod."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import grpc
+
+from devplug.model.names import check_cdi_name, check_path, some
+from devplug.testing.conformance.bench import Bench, CallFailed
+from devplug.testing.conformance.results import Broken, Failed, Skipped
+from devplug.wire import deviceplugin_pb2 as pb
+
+_UNKNOWN_ID = "devplug-check-no-such-device"
+_MOST_OFFERED = 64  # enough to choose from, and quick for a plugin that tries every combination
+
+
+class _Wish(NamedTuple):
+    available: list[str]
+    required: list[str]
+    size: int
+
+
+def options(bench: Bench, resource: str) -> str:
+    given = bench.connection(resource).options
+    names = [field.name for field, _ in given.ListFields()]
+    claimed = bench.kubelet.heard.claimed.get(resource, pb.DevicePluginOptions())
+    if unread := [field.name for field, _ in claimed.ListFields() if field.name not in names]:
+        raise Failed(
+            f"{' and '.join(unread)} is set only in RegisterRequest, whose options the kubelet "
+            "never reads; return it from GetDevicePluginOptions"
+        )
+    if given.get_preferred_allocation_available:
+        try:
+            _prefer(bench, resource, [_Wish(_healthy(bench, resource), [], 1)])
+        except CallFailed as error:  # any other error is for preferred-allocation to report
+            if error.code == grpc.StatusCode.UNIMPLEMENTED:
+                raise Failed(
+                    "get_preferred_allocation_available is set and GetPreferredAllocation is "
+                    "not implemented, which fails pods; implement it, or clear the option"
+                ) from None
+        except Broken:
+            bench.spoiled = True
+            raise Skipped("GetPreferredAllocation fails; see preferred-allocation") from None
+    if given.pre_start_required:
+        _pre_start(bench, resource)
+    return f"implements {' and '.join(names)}" if names else "asks for no optional call"
+
+
+def _pre_start(bench: Bench, resource: str) -> None:
+    ids = _healthy(bench, resource)[:1]
+    try:
+        _allocate(bench, resource, [ids])
+    except Broken:
+        bench.spoiled = True
+        raise Skipped("PreStartContainer follows Allocate, which fails; see allocate") from None
+    try:
+        bench.call(resource, "PreStartContainer", pb.PreStartContainerRequest(ids=ids))
+    except CallFailed as error:
+        raise Broken(
+            f"pre_start_required is set and PreStartContainer gives {error.answer}, so no "
+            "container starts; answer it, or clear the option"
+        ) from None
+
+
+def preferred_allocation(bench: Bench, resource: str) -> str:
+    if not bench.connection(resource).options.get_preferred_allocation_available:
+        raise Skipped("the plugin does not offer GetPreferredAllocation")
+    chose = False
+    for wishes in _wishes(_healthy(bench, resource)):
+        try:
+            answers = _prefer(bench, resource, wishes)
+        except CallFailed as error:
+            if error.code == grpc.StatusCode.UNIMPLEMENTED:
+                raise Skipped("GetPreferredAllocation is not implemented; see options") from None
+            raise
+        _require_one_each("GetPreferredAllocation", len(wishes), len(answers))
+        for wish, ids in zip(wishes, answers, strict=True):
+            if ids:  # an empty answer leaves the choice to the kubelet
+                _judge_choice(wish, ids)
+                chose = True
+    return "each choice fits its request" if chose else "leaves each choice to the kubelet"
+
+
+def _wishes(ids: list[str]) -> Iterator[list[_Wish]]:
+    yield [_Wish(ids, [], 1)]
+    if (half := len(ids) // 2) > 0:
+        yield [_Wish(ids, [], 2)]
+        # From both ends, so that no fixed order of preference passes by luck.
+        for part in (ids[:half], ids[half:]):
+            yield [_Wish(part, [], 1)]
+        for required in (ids[0], ids[-1]):
+            yield [_Wish(ids, [required], min(2, len(ids) - 1))]
+        yield [_Wish(ids[:half], [], 1), _Wish(ids[half:], [], 1)]
+
+
+def _judge_choice(wish: _Wish, ids: list[str]) -> None:
+    if stray := sorted(set(ids).difference(wish.available)):
+        raise Failed(
+            f"it prefers {some(stray)}, which was not offered and which the kubelet drops; "
+            "choose from available_deviceIDs"
+        )
+    if not len(ids) == len(set(ids)) == wish.size:
+        raise Failed(
+            f"asked for {wish.size}, it prefers {some(ids)}, which the kubelet cuts or tops up "
+            "at random; return allocation_size distinct IDs"
+        )
+    if left_out := sorted(set(wish.required).difference(ids)):
+        raise Failed(
+            f"it leaves out {some(left_out)}, which the container gets anyway; "
+            "start from must_include_deviceIDs"
+        )
+
+
+def allocate(bench: Bench, resource: str) -> str:
+    ids = _healthy(bench, resource)
+    _judge_allocation(bench, resource, [ids[:1]])
+    if len(ids) == 1:
+        return "a valid answer for the one device"
+    _judge_allocation(bench, resource, [[ids[-1]], [ids[-2]]])
+    try:
+        _judge_allocation(bench, resource, [ids[:2]])
+    except CallFailed as error:  # one device to a container is a policy that plugins may have
+        return f"valid answers, but two devices for one container give {error.answer}"
+    return "valid answers for one device, two containers and two devices"
+
+
+def _judge_allocation(bench: Bench, resource: str, containers: list[list[str]]) -> None:
+    answers = _allocate(bench, resource, containers)
+    _require_one_each("Allocate", len(containers), len(answers))
+    for ids, answer in zip(containers, answers, strict=True):
+        try:
+            _validate(answer)
+        except ValueError as error:
+            raise Failed(f"the runtime cannot apply the answer for {some(ids)}: {error}") from None
+
+
+def _validate(answer: pb.ContainerAllocateResponse) -> None:
+    for mount in answer.mounts:
+        check_path("a mount's host_path", mount.host_path)
+        check_path("a mount's container_path", mount.container_path)
+    for node in answer.devices:
+        check_path("a device's host_path", node.host_path)
+        check_path("a device's container_path", node.container_path)
+        if not node.permissions or node.permissions.strip("rwm"):
+            raise ValueError(f"permissions {node.permissions!r} must be letters of 'rwm'")
+    for device in answer.cdi_devices:
+        check_cdi_name(device.name)
+    for name in answer.envs:
+        if not name or "=" in name:
+            raise ValueError(f"variable name {name!r} must not be empty or contain '='")
+
+
+def allocate_unknown(bench: Bench, resource: str) -> str:
+    try:
+        _allocate(bench, resource, [[_UNKNOWN_ID]])
+    except CallFailed as error:
+        return f"refused with {error.code.name}"
+    raise Failed(
+        f"Allocate accepts {_UNKNOWN_ID!r}, so a pod whose device has just vanished starts "
+        "without it; return an error for an ID that is not listed"
+    )
+
+
+def _healthy(bench: Bench, resource: str) -> list[str]:
+    if not (ids := bench.connection(resource).healthy()):
+        raise Skipped("no device is healthy; run this where the plugin finds one")
+    return ids[:_MOST_OFFERED]
+
+
+def _require_one_each(method: str, asked: int, answered: int) -> None:
+    if asked != answered:
+        raise Failed(
+            f"{method} gives {answered} container responses for {asked} requested; "
+            "append one for each request, in order"
+        )
+
+
+def _prefer(bench: Bench, resource: str, wishes: list[_Wish]) -> list[list[str]]:
+    request = pb.PreferredAllocationRequest()
+    for wish in wishes:
+        request.container_requests.add(
+            available_ids=wish.available, must_include_ids=wish.required, allocation_size=wish.size
+        )
+    response = bench.call(resource, "GetPreferredAllocation", request)
+    return [list(answer.ids) for answer in response.container_responses]
+
+
+def _allocate(
+    bench: Bench, resource: str, containers: list[list[str]]
+) -> Sequence[pb.ContainerAllocateResponse]:
+    requests = [pb.ContainerAllocateRequest(ids=ids) for ids in containers]
+    response = bench.call(resource, "Allocate", pb.AllocateRequest(container_requests=requests))
+    return list(response.container_responses)
