@@ -66,6 +66,9 @@ class Machine:
         self.path(f"/sys/bus/usb/devices/{port}").unlink()
         shutil.rmtree(directory)
 
+    def end_pod(self, uid):
+        shutil.rmtree(self.path(f"/sys/fs/cgroup/pids/kubepods/besteffort/pod{uid}"))
+
     def run_pod(self, uid, processes=1, layout="pids/kubepods/besteffort/pod{uid}"):
         where = layout.format(uid=uid, unit=uid.replace("-", "_"))
         counter = self.path(f"/sys/fs/cgroup/{where}/pids.current")

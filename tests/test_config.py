@@ -173,3 +173,8 @@ def test_an_authors_dataclass():
     assert parse_section(data, Settings) == Settings(2.0, True, "1e10", {"a": "007"})
     with pytest.raises(ConfigError, match=r"^\[1\]: pollSeconds must not be negative"):
         parse_section([{}, {"pollSeconds": -1}], list[Settings])
+
+
+def test_json_escapes_are_read_as_json():
+    data = {"a": "😀 é \\ud83d\\ude00 /"}
+    assert from_text(json.dumps(data), "").data == data

@@ -77,7 +77,6 @@ def test_a_pool_that_upstream_drops_is_dropped(caplog, selectors):
 @pytest.mark.parametrize(
     ("pools", "message"),
     [
-        ([], "at least one usable pool"),
         ([VFS, VFS], "intel.com/vfs is used twice"),
         ([VFS | {"resourceName": "a.b"}], "node1:4: resourceList[0].resourceName: expected up to"),
         ([VFS | {"resourcePrefix": "A"}], "resourcePrefix: expected a lower-case DNS name"),
@@ -147,8 +146,12 @@ def test_it_serves_reloads_heals_and_stops(kubelet, machine, daemons, tmp_path, 
     assert kubelet.admit({vfs: 1}).edits.env["PCIDEVICE_OPENSHIFT_IO_VFS"] == "0000:3b:10.0"
     path.write_text(path.read_text().replace('"igbvf"', '"igbvf", "vfio-pci"'))
     wait(lambda: kubelet.allocatable(vfs) == 8)
+    path.write_text(json.dumps({"resourceList": [VFS | {"selectors": {"drivers": "igbvf"}}]}))
+    wait(lambda: "the last good config stays" in daemon.log)
     manager.disconnect(vfs)
     wait(lambda: kubelet.allocatable(vfs) == 8)
+    path.write_text('{"resourceList": []}')
+    wait(lambda: not kubelet.devices(vfs))
     assert daemon.end(number) == 0
     assert f"registered {vfs}" in (tmp_path / "logs/devplug.log").read_text()
 

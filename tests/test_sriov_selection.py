@@ -10,7 +10,7 @@ from machines import REPOSITORY
 from pci_machines import PciMachine
 
 from devplug import Pool, Skipped
-from devplug.drivers.sriov import Sriov, ranges
+from devplug.drivers.sriov import Sriov, ddp, ranges
 from devplug.linux import devlink
 from devplug.linux.pci import PciBus
 
@@ -218,3 +218,18 @@ def test_ranges_agree_with_a_plain_reading(terms, index):
         return False
 
     assert ranges.parse(f"eth0#{terms}").takes(index) == plainly()
+
+
+def test_a_ddptool_that_fails_leaves_the_last_profile(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(ddp, "_KEPT_FOR", 0)
+    monkeypatch.setattr(ddp, "_RETRY", 0)
+    profiles, candidate = (
+        ddp.Profiles(),
+        types.SimpleNamespace(id="x", pci=types.SimpleNamespace(driver="d")),
+    )
+    answer = json.dumps({"DDPInventory": {"DDPpackage": {"name": "COMMS"}}})
+    for script, profile in ((f"echo '{answer}'", "COMMS"), ("exit 1", "COMMS"), ("exit 8", "")):
+        (tmp_path / "ddptool").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "ddptool").chmod(0o755)
+        assert profiles.of(candidate, devlink_first=False) == profile

@@ -6,9 +6,9 @@ import stat
 
 import pytest
 from pci_machines import PciMachine
-from stand_ins import allocate, client, wait
+from stand_ins import RESOURCE, Plain, allocate, client, wait
 
-from devplug.drivers.sriov import Sriov, driver
+from devplug.drivers.sriov import Sriov, driver, membership
 from devplug.testing import Listed, Rejected
 
 A, B, MLX = "intel.com/a", "intel.com/b", "0000:c1:00.0"
@@ -211,12 +211,13 @@ def test_a_pool_appears_when_it_fills_and_follows_rebinding_and_removal(kubelet,
 
 
 @pytest.mark.parametrize("fault", [{"carrier": 0}, {"carrier": "", "flags": "0x1002"}])
-def test_health_follows_the_pfs_link_where_it_is_checked(kubelet, nic, offer, fault):
+def test_health_follows_the_pfs_link_where_it_is_checked(kubelet, nic, offer, fault, caplog):
     offer({"selectors": {"pfNames": ["p0#0"]}}, {"selectors": {}, "checkHealthOnPf": False})
     nic.netdev(MLX, "p0", **fault)
     wait(lambda: kubelet.devices(A) == {"0000:c1:01.0": Listed(False)})
     assert healthy(kubelet, B) == ["01.1"]
-    nic.netdev(MLX, "p0")
+    assert "1 of 1 intel.com/a are unhealthy: p0 " in caplog.text
+    nic.netdev(MLX, "p0-second-port")
     wait(lambda: healthy(kubelet) == ["01.0"])
 
 
@@ -272,7 +273,7 @@ def test_rdma_nodes_are_looked_up_when_allocating(kubelet, nic, offer, monkeypat
     ]
 
 
-@pytest.mark.parametrize("sign", ["processes", "netdev away", "vfio open", None])
+@pytest.mark.parametrize("sign", ["cgroup", "netdev away", "vfio open", None])
 def test_a_config_edit_does_not_offer_a_pods_vf_a_second_time(kubelet, nic, offer, sign):
     key = "0000:c1:01.0"
     nic.bind(key, "vfio-pci")
@@ -280,8 +281,8 @@ def test_a_config_edit_does_not_offer_a_pods_vf_a_second_time(kubelet, nic, offe
     pod = kubelet.admit({A: 1})
 
     def hold(held):
-        if sign == "processes":
-            nic.run_pod(pod.uid, processes=int(held))
+        if sign == "cgroup":
+            nic.run_pod(pod.uid, processes=0) if held else nic.end_pod(pod.uid)
         elif sign == "netdev away":
             nic.move_into_pod(key) if held else nic.netdev(key, "vf0")
         elif sign:
@@ -293,3 +294,40 @@ def test_a_config_edit_does_not_offer_a_pods_vf_a_second_time(kubelet, nic, offe
         assert (kubelet.devices(A), healthy(kubelet, B)) == ({key: Listed(False)}, ["01.1"])
     hold(False)  # the kubelet's checkpoint still has the pod
     wait(lambda: healthy(kubelet, B) == ["01.0", "01.1"])
+
+
+def test_an_unreadable_checkpoint_frees_nothing(kubelet, nic):
+    kubelet.serve(plugin := Plain("a"), root=nic.root)
+    kubelet.admit({RESOURCE: 1})
+    assert plugin.context.in_use() == {RESOURCE: {"a"}}
+    kubelet._manager._checkpoint.write_text("{")
+    assert plugin.context.in_use() == {RESOURCE: {"a"}}
+    assert plugin.context.in_use(running=True) == {}
+
+
+def test_a_pf_is_not_offered_while_its_number_of_vfs_changes(kubelet, nic, offer, monkeypatch):
+    offer({"selectors": {"vendors": ["15b3"]}})
+    nic.write(nic.device(MLX), sriov_numvfs=0)
+    nic.remove("0000:c1:01.1")
+    wait(lambda: "01.1" not in healthy(kubelet))
+    assert healthy(kubelet) == ["01.0"]
+    monkeypatch.setattr(membership, "_REPARTITION", 0)
+    wait(lambda: healthy(kubelet) == ["00.0", "01.0"])
+
+
+def test_an_unusable_cdi_directory_fails_only_what_needs_it(kubelet, nic, offer, tmp_path, caplog):
+    (tmp_path / "cdi").touch()
+    offer({"selectors": {"pfNames": ["p0#0"]}}, {"selectors": {"isRdma": True}}, useCdi=True)
+    assert kubelet.admit({A: 1}).ids == ["0000:c1:01.0"]
+    with pytest.raises(Rejected, match=str(tmp_path / "cdi")):
+        kubelet.admit({B: 1})
+    assert "mount it writable" in caplog.text
+
+
+def test_a_shared_iommu_group_draws_a_warning(nic, offer, caplog):
+    for key in ("0000:c1:01.0", "0000:c1:01.1"):
+        nic.bind(key, "vfio-pci")
+        (nic.device(key) / "iommu_group").unlink()
+        (nic.device(key) / "iommu_group").symlink_to("7")
+    offer({"selectors": {}})
+    assert "2 devices share the IOMMU group /dev/vfio/7" in caplog.text

@@ -42,7 +42,7 @@ class Context(Protocol):
         """The IDs that the target has given out, by resource. Needs no ledger.
 
         It may include those of owners that have ended. With `running`, it has only those of
-        owners that are seen to run, and so may lack some.
+        owners that are seen to be alive, and so may lack some.
         """
 
     def remember(self, allocation: Allocation, /, **values: Any) -> None:

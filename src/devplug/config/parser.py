@@ -24,6 +24,8 @@ _CURES = (
     (r"/\w*\[", "quote a path that has brackets"),
 )
 
+_ESCAPE = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
+
 Lines = dict[KeyPath, int]
 
 
@@ -69,7 +71,8 @@ def parse(text: str, *, repeats: bool = False) -> list[tuple[Any, Lines]]:
 
 
 def _json_line(line: str) -> str:
-    """JSON allows tabs, and editors allow whole-line comments in it."""
+    """JSON allows tabs and escapes emoji as two halves; editors allow whole-line comments."""
+    line = _ESCAPE.sub(lambda found: json.loads(f'"{found[0]}"') if found[1] else found[0], line)
     body = line.lstrip(" \t")
     return "" if body.startswith("//") else " " * (len(line) - len(body)) + body
 

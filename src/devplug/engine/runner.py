@@ -5,6 +5,7 @@ import contextlib
 import logging
 import re
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from devplug.engine.allocator import Allocator
@@ -12,6 +13,7 @@ from devplug.engine.context import PluginContext
 from devplug.engine.discovery import Inventory, inventory
 from devplug.engine.hooks import Hooks
 from devplug.engine.offers import Offer
+from devplug.engine.problems import Problems
 from devplug.engine.runtime import Runtime
 from devplug.engine.tasks import back_off, woken
 from devplug.model.devices import Pool
@@ -94,7 +96,8 @@ class Runner:
         differs = found != self.inventory or self._stale
         self._recovered()
         if differs:
-            self.inventory = found
+            earlier, self.inventory = self.inventory, found
+            _tell_of_health(earlier.pools if earlier else {}, found.pools, self._runtime.problems)
             self._changed()
         return self.hooks.plugin.poll_interval
 
@@ -154,6 +157,18 @@ class Runner:
         if self._wanted is None:
             self._wake.set()
         self._changed()
+
+
+def _tell_of_health(before: dict[str, Pool], after: dict[str, Pool], problems: Problems) -> None:
+    """Capacity must not drop without a word."""
+    for resource in before.keys() | after.keys():
+        devices = after[resource].devices if resource in after else ()
+        if sick := Counter(one.reason or "no reason given" for one in devices if not one.healthy):
+            reasons = "; ".join(reason for reason, _ in sick.most_common(3))
+            message = f"{sick.total()} of {len(devices)} {resource} are unhealthy: {reasons}"
+            problems.report(("health", resource), message, "nothing")
+        else:
+            problems.clear(("health", resource))
 
 
 def check_plugin(plugin: object) -> Plugin:

@@ -1,6 +1,7 @@
 """Writes CDI specs, from which a container runtime learns what a named device needs."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ def write_spec(path: Path, kind: str, devices: Mapping[str, Edits]) -> list[str]
             raise ValueError(f"CDI cannot carry the {' and '.join(sorted(extra))} of {name}")
     devices = {name: edits for name, edits in devices.items() if edits.kinds}
     if not devices:
-        path.unlink(missing_ok=True)
+        if os.path.lexists(path):
+            path.unlink()
         return []
     entries = [{"name": name, "containerEdits": _edits(edits)} for name, edits in devices.items()]
     spec = {"cdiVersion": _version(kind, devices), "kind": kind, "devices": entries}

@@ -110,14 +110,19 @@ class PciDevice:
         return sysfs.names(f"{self.directory}/net")
 
     @cached_property
+    def ports(self) -> list[str]:
+        """Its own netdevs. In switchdev mode, net/ also holds a representor for each VF."""
+        uplinks = [
+            name
+            for name in self.netdevs
+            if sysfs.read(f"{self.directory}/net/{name}/phys_switch_id")
+            and re.fullmatch(r"(p\d+)?", sysfs.read(f"{self.directory}/net/{name}/phys_port_name"))
+        ]
+        return uplinks or self.netdevs
+
+    @property
     def uplink(self) -> str:
-        """Its own netdev. In switchdev mode, net/ also holds a representor for each VF."""
-        for name in self.netdevs:
-            if sysfs.read(f"{self.directory}/net/{name}/phys_switch_id"):
-                port = sysfs.read(f"{self.directory}/net/{name}/phys_port_name")
-                if re.fullmatch(r"(p\d+)?", port):
-                    return name
-        return next(iter(self.netdevs), "")
+        return next(iter(self.ports), "")
 
     @cached_property
     def link_type(self) -> str:
@@ -125,18 +130,21 @@ class PciDevice:
 
     @cached_property
     def link_fault(self) -> str:
-        """Why its port carries no traffic. Empty also if that cannot be told from here."""
-        if self.link_type == "infiniband":  # the port works whether or not IPoIB is set up
-            adapters = sysfs.names(top := f"{self.directory}/infiniband")
-            state = sysfs.read(f"{top}/{adapters[0]}/ports/1/state") if adapters else ""
-            return "" if not state or "ACTIVE" in state else f"the port of {self.uplink} is {state}"
-        if not self.uplink:  # bound to vfio-pci, or inside a pod
-            return ""
-        carrier = sysfs.read(f"{self.directory}/net/{self.uplink}/carrier")
-        if carrier == "0":
-            return f"{self.uplink} has no carrier"
-        flags = sysfs.read(f"{self.directory}/net/{self.uplink}/flags")
-        return f"{self.uplink} is set down" if flags and not int(flags, 16) & 1 else ""
+        """Why none of its ports carries traffic. Empty also if they are out of sight."""
+        faults = list(map(self._port_fault, self.ports))
+        return ", ".join(faults) if all(faults) else ""
+
+    def _port_fault(self, name: str) -> str:
+        netdev = f"{self.directory}/net/{name}"
+        if link_type(self.directory, name) == "infiniband":  # it works with IPoIB set down too
+            adapter = next(iter(sysfs.names(f"{self.directory}/infiniband")), "")
+            port = (sysfs.number(f"{netdev}/dev_port") or 0) + 1
+            state = sysfs.read(f"{self.directory}/infiniband/{adapter}/ports/{port}/state")
+            return "" if not state or "ACTIVE" in state else f"the port of {name} is {state}"
+        if sysfs.read(f"{netdev}/carrier") == "0":
+            return f"{name} has no carrier"
+        flags = sysfs.read(f"{netdev}/flags")
+        return f"{name} is set down" if flags and not int(flags, 16) & 1 else ""
 
     @property
     def has_default_route(self) -> bool:

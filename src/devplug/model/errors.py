@@ -35,7 +35,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest valid one, and all of them."""
     import difflib
 
-    known = {choice.lower(): choice for choice in sorted(choices)}
+    known = {choice.lower(): choice for choice in sorted(choices) if choice}
     nearest = difflib.get_close_matches(word[:100].lower(), known, n=1, cutoff=0.5)
     listed = f"expected one of: {', '.join(known.values())}" if known else "none is expected"
     return f"did you mean {known[nearest[0]]!r}? ({listed})" if nearest else listed

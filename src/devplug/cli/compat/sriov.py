@@ -54,7 +54,8 @@ def command(context: click.Context, /, arguments: Sequence[str]) -> None:
     settings, file = _settings(flags), ConfigFile(Path(flags.config_file), strict_json=True)
 
     def build(document: Document) -> list[Plugin]:
-        return [_plugin(document, flags)]
+        # A running daemon has a last good config, which is better than one without a pool.
+        return [_plugin(document, flags, drop=document is file.document)]
 
     if why:
         from devplug.cli.devices import show
@@ -89,7 +90,7 @@ def _settings(flags: compat.Flags) -> Settings:
     return dataclasses.replace(settings, stop_signals=signals)
 
 
-def _plugin(document: Document, flags: compat.Flags) -> Plugin:
+def _plugin(document: Document, flags: compat.Flags, *, drop: bool = True) -> Plugin:
     def warn(doubt: ConfigError) -> None:
         log.warning("%s", document.describe(doubt))
 
@@ -105,4 +106,4 @@ def _plugin(document: Document, flags: compat.Flags) -> Plugin:
                 section["resourceList"] = value
             else:  # upstream ignores it, and a resourcePrefix here must not rename the pools
                 warn(ConfigError("ignored: only resourceList counts at this level", path=[key]))
-        return Sriov(load(section, warn, as_upstream=True))
+        return Sriov(load(section, warn, as_upstream=True, drop=drop))

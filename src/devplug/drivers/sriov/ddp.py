@@ -8,6 +8,8 @@ from devplug.drivers.sriov.candidates import Candidate
 from devplug.linux import devlink
 
 _KEPT_FOR = 300.0  # a profile changes with a driver reload, and ddptool takes a process per VF
+_RETRY = 10.0
+_NO_PROFILE = 8  # ddptool's exit status
 
 
 class Profiles:
@@ -21,11 +23,11 @@ class Profiles:
         if devlink_first and (profile := from_devlink(candidate)):
             return profile
         key, now = (candidate.id, candidate.pci.driver), time.monotonic()
-        profile, when = self._known.get(key, ("", None))
-        if when is None or now - when > _KEPT_FOR:
+        profile, until = self._known.get(key, ("", now))
+        if now >= until:
             answer = _from_tool(candidate.id)
             profile = profile if answer is None else answer
-            self._known[key] = profile, now
+            self._known[key] = profile, now + (_RETRY if answer is None else _KEPT_FOR)
         return profile
 
 
@@ -44,8 +46,10 @@ def _from_tool(address: str) -> str | None:
         done = subprocess.run(command, capture_output=True, timeout=5, check=False)
     except (OSError, subprocess.TimeoutExpired):
         return None
+    if done.returncode:
+        return "" if done.returncode == _NO_PROFILE else None
     try:
         name = json.loads(done.stdout)["DDPInventory"]["DDPpackage"]["name"]
     except (ValueError, LookupError, TypeError):
         return ""
-    return name if isinstance(name, str) and not done.returncode else ""
+    return name if isinstance(name, str) else ""

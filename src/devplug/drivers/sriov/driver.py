@@ -1,5 +1,6 @@
 """The plugin: deals devices out when the kernel reports a change, and prepares them for pods."""
 
+import contextlib
 import logging
 import os
 import threading
@@ -56,6 +57,7 @@ class Sriov(Plugin):
                 devices = [member.device for member in members.values()]
                 yield Pool(resource, devices, policy=self._pools[resource].allocation_policy)
         yield from deal.skipped
+        yield from (Skipped("-", why, resource=name) for name, why in self._config.dropped.items())
 
     def allocate(self, allocation: Allocation) -> Edits:
         """Reads sysfs afresh: an RDMA device comes back from a pod under a new number."""
@@ -104,19 +106,18 @@ class Sriov(Plugin):
 
     def _write_files(self, bus: PciBus, deal: Deal) -> None:
         """A reboot wipes them, and the kubelet then starts pods again without an Allocate."""
-        if self._config.use_cdi:
-            self._specs.trim_stale(
-                deal.in_use, {key for ids in deal.members.values() for key in ids}
-            )
+        config = self._config
+        if config.use_cdi:
+            with _warning(deal, config.cdi_dir):
+                offered = {key for ids in deal.members.values() for key in ids}
+                self._specs.trim_stale(deal.in_use, offered)
         for pool in self._pools.values():
-            if self._config.use_cdi:
-                self._write_spec(pool, {})
+            if config.use_cdi:
+                with _warning(deal, config.cdi_dir):
+                    self._write_spec(pool, {})
             if pool.device_type == "netDevice":
-                try:
+                with _warning(deal, config.device_info_dir):
                     self._restore_device_info(pool, bus, deal)
-                except OSError as error:  # Allocate will fail by itself, with this reason
-                    directory = self._config.device_info_dir
-                    deal.warnings.add(f"cannot write in {directory}: {error.strerror}")
 
     def _restore_device_info(self, pool: PoolConfig, bus: PciBus, deal: Deal) -> None:
         members = deal.members[pool.resource]
@@ -125,6 +126,15 @@ class Sriov(Plugin):
             if pci := bus.devices.get(key):
                 delivery = deliver(Candidate(pci), members[key].rule, pool)
                 self._device_info.write(pool, key, delivery.device_info)
+
+
+@contextlib.contextmanager
+def _warning(deal: Deal, directory: str) -> Iterator[None]:
+    """Only the Allocate calls that need the file will fail."""
+    try:
+        yield
+    except OSError as error:
+        deal.warnings.add(f"cannot write in {directory} ({error.strerror}); mount it writable")
 
 
 def _empty_pools(deal: Deal) -> Iterable[str]:

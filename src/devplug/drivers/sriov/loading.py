@@ -25,8 +25,11 @@ class _Unusable(ConfigError):
     """Upstream drops such a pool, and serves the others."""
 
 
-def load(section: Mapping[str, Any], warn: Warn, *, as_upstream: bool = False) -> Section:
-    """With `as_upstream`, a pool whose selectors have a wrong type is dropped, not refused."""
+def load(
+    section: Mapping[str, Any], warn: Warn, *, as_upstream: bool = False, drop: bool = False
+) -> Section:
+    """`as_upstream` holds selectors to their JSON types. With `drop`, a pool whose selectors have
+    a wrong type is left out, and the others are served."""
 
     def ignore(error: ConfigError) -> None:
         if not str(error.path[-1]).lower().startswith(_OPERATORS_LEFTOVER):
@@ -38,8 +41,9 @@ def load(section: Mapping[str, Any], warn: Warn, *, as_upstream: bool = False) -
         try:
             pool.rules = list(_rules(pool, (*here, "selectors"), warn, ignore, as_upstream))
         except _Unusable as error:
-            if not as_upstream:
+            if not drop:
                 raise
+            config.dropped[pool.resource] = str(error)
             warn(ConfigError(f"{error.message}; {pool.resource} is dropped", path=error.path))
             continue
         if config.use_cdi:
@@ -49,7 +53,7 @@ def load(section: Mapping[str, Any], warn: Warn, *, as_upstream: bool = False) -
                 raise ConfigError(f"{error}; change resourcePrefix", path=here) from None
         usable.append(pool)
     if not usable:
-        raise ConfigError("expected at least one usable pool", path=["resourceList"])
+        warn(ConfigError("has no usable pool, so nothing is offered", path=["resourceList"]))
     config.resource_list = usable
     return config
 

@@ -1,6 +1,9 @@
 """Deals the machine's devices out to the pools, and judges their health."""
 
+import math
 import os
+import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +15,8 @@ from devplug.drivers.sriov.delivery import deliver
 from devplug.drivers.sriov.schema import PoolConfig, Selector
 from devplug.drivers.sriov.selection import choose, concerns
 from devplug.linux.pci import PciBus
+
+_REPARTITION = 120.0  # seconds for which a PF that has lost its VFs is expected to get new ones
 
 
 class Member(NamedTuple):
@@ -35,6 +40,7 @@ class Dealer:
         self._classes = tuple({prefix for pool in pools for prefix in pool.classes})
         self._subfunctions = any(pool.device_type == "auxNetDevice" for pool in pools)
         self._profiles = ddp.Profiles()
+        self._had_vfs: dict[str, float] = {}  # until when, by address
         self._last = Deal({resource: {} for resource in self._pools})
 
     def deal(self, bus: PciBus, context: Context) -> Deal:
@@ -44,7 +50,14 @@ class Dealer:
         present = set()
         for one in candidates(bus, self._classes, subfunctions=self._subfunctions):
             present.add(one.id)
+            if one.pci.vf_count:
+                self._had_vfs[one.id] = math.inf
+            elif self._had_vfs.get(one.id) == math.inf:
+                self._had_vfs[one.id] = time.monotonic()
             chosen, passed = self._first_match(one, deal)
+            if chosen and self._is_being_repartitioned(one, chosen[0]):
+                why = f"it is a PF that had VFs in the last {_REPARTITION:g} s"
+                passed, chosen = [Skipped(one.id, why, resource=chosen[0].resource)], None
             holder = holders.get(one.id)
             if holder and (chosen is None or chosen[0].resource != holder):
                 # The kubelet remembers finished pods, so ask for a sign that this one is alive.
@@ -58,8 +71,14 @@ class Dealer:
             deal.skipped += passed
         for pool in self._pools.values():
             self._keep_vanished(pool, bus, present, deal)
+        deal.warnings.update(_shared_groups(deal))
         self._last = deal
         return deal
+
+    def _is_being_repartitioned(self, one: Candidate, pool: PoolConfig) -> bool:
+        """The number of VFs can only change through 0, and no pod may take the PF just then."""
+        since = time.monotonic() - self._had_vfs.get(one.id, -math.inf)
+        return pool.device_type == "netDevice" and since < _REPARTITION
 
     def _first_match(
         self, one: Candidate, deal: Deal
@@ -133,6 +152,17 @@ def _member(one: Candidate, pool: PoolConfig, rule: Selector, fault: str = "") -
         edits=Edits(nodes=deliver(one, rule, pool).nodes),
     )
     return Member(device, rule, pci.address)
+
+
+def _shared_groups(deal: Deal) -> Iterator[str]:
+    members = (member for pool in deal.members.values() for member in pool.values())
+    nodes = Counter(node.host_path for member in members for node in member.device.edits.nodes)
+    for path, count in nodes.items():
+        if count > 1 and path.startswith("/dev/vfio/") and path[-1].isdigit():
+            yield (
+                f"{count} devices share the IOMMU group {path}, so a pod with one can reach the "
+                "others; offer only one of them, or turn ACS on"
+            )
 
 
 def _doubts(one: Candidate, pool: PoolConfig, rule: Selector) -> Iterator[str]:

@@ -52,7 +52,7 @@ class PoolConfig:
     exclude_topology: bool = False
     selectors: Any = None  # as written; `rules` has them checked
     additional_info: dict[str, dict[str, str]] | None = None
-    allocation_policy: Literal["packed", "spread", "balanced", "linked", ""] = ""
+    allocation_policy: Literal["packed", "spread", "balanced", ""] = ""
     pci_classes: list[str] = field(default_factory=list)
     check_health_on_pf: bool = True
     check_health_on_device_exist: bool = True
@@ -97,6 +97,7 @@ class Section:
     use_cdi: bool = False
     cdi_dir: str = "/var/run/cdi"
     device_info_dir: str = "/var/run/k8s.cni.cncf.io/devinfo/dp"
+    dropped: dict[str, str] = field(init=False, default_factory=dict)  # why, by resource
 
     def __post_init__(self) -> None:
         _check_prefix(self.resource_prefix)

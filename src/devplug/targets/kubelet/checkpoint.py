@@ -75,13 +75,22 @@ class Checkpoint:
         return None
 
 
-def in_use(path: Path, root: Path, running: bool) -> dict[str, set[str]]:
-    """`Context.in_use`. It shares no state, so any thread may call it."""
-    ids: dict[str, set[str]] = {}
-    for entry in _entries(path) or ():
-        if not running or PodCgroup(root, entry.pod).has_processes():
-            ids.setdefault(entry.resource, set()).update(entry.ids)
-    return ids
+class InUse:
+    """`Context.in_use`, for any thread. While the file is unreadable, its last content stands."""
+
+    def __init__(self, path: Path, root: Path) -> None:
+        self._path, self._root = path, root
+        self._last: list[Entry] = []
+
+    def __call__(self, running: bool) -> dict[str, set[str]]:
+        if (entries := _entries(self._path)) is not None:
+            self._last = entries
+        ids: dict[str, set[str]] = {}
+        for entry in self._last:
+            # A pod that waits for a volume or its network has a cgroup, and no process yet.
+            if not running or PodCgroup(self._root, entry.pod).exists():
+                ids.setdefault(entry.resource, set()).update(entry.ids)
+        return ids
 
 
 def load(path: Path) -> Stored | None:

@@ -1,7 +1,6 @@
 """One endpoint for each of the engine's resources, as they come and go."""
 
 import asyncio
-import functools
 import os
 
 from devplug.engine.core import Engine
@@ -9,7 +8,7 @@ from devplug.engine.tasks import cancel
 from devplug.linux.sockets import MAX_PATH, identity
 from devplug.linux.watch import Watcher
 from devplug.model.errors import BadInput
-from devplug.targets.kubelet.checkpoint import Checkpoint, in_use
+from devplug.targets.kubelet.checkpoint import Checkpoint, InUse
 from devplug.targets.kubelet.endpoint import Endpoint, socket_name
 from devplug.targets.kubelet.handover import Handover
 from devplug.targets.kubelet.holdings import Holdings
@@ -38,7 +37,7 @@ class KubeletTarget:
         self._ownership = Ownership(self._pod_resources, handover, self._tracker.wake.set)
         self._tracking = runtime.tasks.keep("tracking owners", self._tracker.run)
         engine.on_change = self._follow
-        runtime.in_use = functools.partial(in_use, settings.checkpoint, runtime.root)
+        runtime.in_use = InUse(settings.checkpoint, runtime.root)
 
     def serves(self, resource: str) -> bool:
         return resource in self._endpoints and self._endpoints[resource].registered
