@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint e2e e2e-vm bench bench-placement bench-topology proto
+.PHONY: demo test lint e2e e2e-vm bench bench-placement bench-topology bench-docker proto
 
 demo: $(READY)
 	$(BIN)/devplug demo
@@ -18,7 +18,7 @@ lint: $(READY)
 
 # Needs root: see docs/real-node.md.
 e2e: $(READY)
-	$(BIN)/python -m tools.realnode --numa 2 -- $(BIN)/pytest tests/e2e --timeout 240 $(ARGS)
+	$(BIN)/python -m tools.realnode --numa 2 --docker -- $(BIN)/pytest tests/e2e --timeout 240 $(ARGS)
 
 # Takes some minutes: see docs/emulated-host.md.
 e2e-vm: $(READY)
@@ -30,6 +30,9 @@ bench-placement: $(READY)
 
 bench-topology: $(READY)
 	$(BIN)/python -m tools.realnode --numa 8 --policy best-effort -- $(BIN)/python -m tools.bench.topology
+
+bench-docker: $(READY)
+	$(BIN)/python -m tools.realnode --docker-only -- $(BIN)/python -m tools.bench.docker
 
 bench: $(READY)
 	$(if $(PEER),,$(error give the program to compare with: make bench PEER=path/to/generic-device-plugin))

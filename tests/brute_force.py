@@ -74,8 +74,20 @@ def picks(node, resource, count, free, reusable, mask):
     if len(free) + len(reusable) < count or not any(unit.healthy for unit in units.values()):
         return
     if resource == "cpu":
-        near = {key for key in units if mask is None or units[key].numa[0] in mask}
-        tiers = [reusable & near, free & near, reusable - near, free - near]
+        tiers, wanted = [], count
+        own = {n: {key for key in units if units[key].numa[0] == n} for n in node.numa_nodes}
+        left = {n: keys & (free | reusable) for n, keys in own.items()}
+        order = sorted(left, key=lambda n: (len(left[n]), n))
+        for near in (True, False):
+            some = [n for n in order if (mask is None or n in mask) == near]
+            whole = []
+            for n in some:
+                if left[n] == own[n] and len(own[n]) <= wanted:
+                    whole.append(n)
+                    wanted -= len(own[n])
+            for n in whole + [n for n in some if n not in whole]:
+                tiers += [left[n] & reusable, left[n] & free]
+                wanted -= len(left[n]) * (n not in whole)
     else:
         placed = {key for key in free if units[key].numa and mask is not None}
         aligned = {key for key in placed if mask & set(units[key].numa)}

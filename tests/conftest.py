@@ -15,6 +15,7 @@ def daemons(kubelet, machine, tmp_path):
     env = {
         "DEVPLUG_KUBELET_DIR": kubelet.dir,
         "DEVPLUG_STATE_DIR": kubelet.dir / "state",
+        "DEVPLUG_SOCKET": kubelet.dir / "devplug.sock",
         "DEVPLUG_ROOT": machine.root,
     }
     started = Daemons(tmp_path, env)

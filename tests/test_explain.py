@@ -102,7 +102,12 @@ def test_the_picture_the_cause_and_the_remedies(explain):
             node(cpu="oo oo", gpu="o o"),
             pod({"cpu": 3, "memory": "1Gi", GPU: 1}),
             "1 of gpu takes one node but 3 of cpu take 2 nodes",
-            ["no gpu", "ask for 2 of cpu in container c0, not 3", "best-effort"],
+            [
+                "no gpu",
+                "ask for 2 of gpu in container c0, not 1",
+                "ask for 2 of cpu",
+                "best-effort",
+            ],
         ),
         (
             node(gpu="oo oo") | {"scope": "pod", "policy": "single-numa-node"},
@@ -116,10 +121,29 @@ def test_the_picture_the_cause_and_the_remedies(explain):
             ],
         ),
         (
+            node(cpu=f"{'o' * 64} {'o' * 64}", gpu="oooo oooo"),
+            pod({"cpu": 32, "memory": "1Gi", GPU: 8}),
+            "8 of gpu take 2 nodes but 32 of cpu take one node",
+            ["4 of gpu", "shared CPUs in container c0: ask for 31999m", "65 of cpu", "best-effort"],
+        ),
+        (
+            node("single-numa-node", cpu=f"{'o' * 256} {'o' * 256}", gpu="o o"),
+            pod({"cpu": 500, "memory": "1Gi", GPU: 1}),
+            "500 of cpu need 2 nodes",
+            ["ask for 256 of cpu", "best-effort"],
+        ),
+        (
             node(gpu="o oo"),
             pod({GPU: 2}, init=[{GPU: 1}]),
             "for container c0, 2 of gpu must take over an init container's on node 0",
-            ["no gpu in container i0", "1 of gpu in container c0", "Scope to pod", "best-effort"],
+            [
+                "no gpu in container i0",
+                "2 of gpu in container i0",
+                "1 of gpu in container c0",
+                "3 of gpu in container c0",
+                "Scope to pod",
+                "best-effort",
+            ],
         ),
     ],
 )
@@ -247,6 +271,8 @@ def container(text):
             {"policy": "Restricted"},
             "node.yaml:1: policy: 'Restricted' is unknown; did you",
         ),
+        (pod({}), {"polcy": "restricted"}, "did you mean 'policy'?"),
+        (pod({f"a.b/r{n}": 1 for n in range(1200)}), {}, "more than 400 containers and limits"),
         (pod({}), {"numaNodes": [0, 64]}, "from 0 to 63"),
         (pod({}), {"preferClosest": True}, "needs their distances"),
         (pod({}), {"resources": {GPU: [{"id": "a"}] * 2}}, "lists an ID twice"),
@@ -254,7 +280,7 @@ def container(text):
         (pod({}), {"resources": {GPU: [{"id": "a", "count": 10**9}]}}, "0 to 100,000"),
         (pod({GPU: 20}), node(gpu=" ".join("o" * 40)), "Pod/p: the answer needs more than"),
     ],
-    ids=range(19),
+    ids=range(21),
 )
 def test_bad_input(explain, spec, machine, message):
     result = explain(spec, {"numaNodes": [0]} | machine)

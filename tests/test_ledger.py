@@ -199,7 +199,7 @@ EVERY_FIELD = Allocation(
 @pytest.mark.parametrize("written", ["now", "in format 1"])
 def test_every_field_comes_back(tmp_path, written):
     record, store = (
-        Record(EVERY_FIELD, "held", 5.5, announced=True),
+        Record(EVERY_FIELD, "held", 5.5, announced=True, notes={"n": [1]}),
         Store(tmp_path, "p", "kubelet"),
     )
     if written == "now":

@@ -259,3 +259,15 @@ def test_past_its_bound_the_model_refuses():
         admit(node, [Container("c", {A: 20})])
     with pytest.raises(TooComplex):
         hints(node, [Container("c", {A: 1})])
+
+
+def test_cpus_are_packed_as_the_kubelet_packs_them():
+    cpus = [*spread([0], 62), *spread([1], 64), Unit("reserved", [0], in_use=True)]
+    node = Node(numa_nodes=[0, 1], resources={"cpu": cpus}, policy="restricted")
+    verdict = admit(node, [Container("a", {"cpu": 66}), Container("b", {"cpu": 40})])
+    assert (verdict.admit, verdict.may_vary, verdict.containers[1].numa) == (True, False, (0,))
+
+
+def test_the_largest_pod_allowed_is_within_pythons_stack():
+    node = Node(numa_nodes=[0], resources={A: spread([0], 200)}, policy="restricted")
+    assert admit(node, [Container(str(number), {A: 1}) for number in range(200)]).admit

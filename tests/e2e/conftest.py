@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from e2e.cluster import control_kubelet, kubectl
+from e2e.docker_host import DockerHost, install_runtimes
 from processes import Daemons
 
 
@@ -41,3 +42,15 @@ def daemons(tmp_path):
     started.close()
     control_kubelet("start")
     kubectl("delete", "pods", "--all", "--grace-period=1")
+
+
+@pytest.fixture
+def host(tmp_path, mknod):
+    host = DockerHost(tmp_path, mknod)
+    yield host
+    host.close()
+
+
+@pytest.fixture(scope="session")
+def runtimes():
+    install_runtimes()

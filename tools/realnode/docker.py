@@ -2,12 +2,17 @@
 
 from pathlib import Path
 
-from . import containerd
+from . import containerd, control
 from .daemons import Daemons
 from .process import run
 from .state import STATE, write
 
-ENVIRONMENT = {"DOCKER_HOST": "unix:///run/docker.sock", "DOCKER_CONFIG": str(STATE / "docker")}
+CONFIG_FILE = STATE / "docker.json"
+ENVIRONMENT = {
+    "REALNODE_DOCKER_CONFIG": str(CONFIG_FILE),
+    "DOCKER_HOST": "unix:///run/docker.sock",
+    "DOCKER_CONFIG": str(STATE / "docker"),
+}
 
 CONFIG = {
     "containerd": containerd.SOCKET,
@@ -23,6 +28,12 @@ CONFIG = {
 
 def start(daemons: Daemons, images: Path) -> None:
     """Start dockerd and load the images. ENVIRONMENT must already be in effect."""
-    daemons.start("dockerd", "--config-file", write(STATE / "docker.json", CONFIG))
-    daemons.wait("dockerd", lambda: run("docker", "version"))
+    write(CONFIG_FILE, CONFIG)
+    _start(daemons)
     run("docker", "load", "--input", images)
+    control.serve(daemons, "dockerd", lambda: _start(daemons))
+
+
+def _start(daemons: Daemons) -> None:
+    daemons.start("dockerd", "--config-file", CONFIG_FILE)
+    daemons.wait("dockerd", lambda: run("docker", "version"))

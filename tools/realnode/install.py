@@ -26,6 +26,7 @@ DEBIAN_PACKAGES = [
     "busybox-static",
     "docker.io",
     "docker-cli",
+    "docker-compose",
     "tini",
 ]
 

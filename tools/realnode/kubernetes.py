@@ -4,7 +4,7 @@ import json
 from functools import partial
 from pathlib import Path
 
-from . import kubelet, kubelet_control
+from . import control, kubelet
 from .apiserver import API, CERT, KUBECONFIG, get
 from .daemons import Daemons
 from .options import Options
@@ -40,7 +40,7 @@ def start(daemons: Daemons, options: Options, images: Path) -> None:
     daemons.wait("the node to be Ready", _node_is_ready)
     for needed in ("serviceaccounts/default", "configmaps/kube-root-ca.crt"):  # by every pod
         daemons.wait(needed, partial(get, f"{API}/api/v1/namespaces/default/{needed}"))
-    kubelet_control.serve(daemons, options)
+    control.serve(daemons, kubelet.NAME, lambda: kubelet.start(daemons, options))
 
 
 def _node_is_ready() -> bool:

@@ -16,7 +16,8 @@ COMMAND gets KUBECONFIG, DOCKER_HOST (with --docker), PATH, and:
   REALNODE_IMAGE           a busybox image that is already loaded
   REALNODE_LOGS            a directory with kubelet.log and the other daemons' logs
   REALNODE_KUBELET_CONFIG  the kubelet's JSON config, read again at each start
-  realnode-kubelet stop|kill|start|restart    a program on PATH
+  REALNODE_DOCKER_CONFIG   dockerd's JSON config, likewise
+  realnode-kubelet and realnode-dockerd stop|kill|start|restart    programs on PATH
 
 Tools are installed in $REALNODE_TOOLS (default: realnode in the user's cache directory).
 $REALNODE_KUBERNETES picks another Kubernetes version from conda-forge, such as 1.32.

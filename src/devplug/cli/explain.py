@@ -72,7 +72,7 @@ def command(
         click.echo(json.dumps(reports if reports[1:] else reports[0], indent=2))
     elif output == "text":
         picture.show(described, reports)
-    sys.exit(0 if all(one["admit"] for one in reports) else 1)
+    sys.exit(0 if all(one["admit"] and not one["mayVary"] for one in reports) else 1)
 
 
 def _read(pod: str) -> list[Workload]:

@@ -56,13 +56,15 @@ def _cell(units: Sequence[Unit], marks: dict[str, str]) -> str:
 
 
 def verdict(report: dict[str, Any]) -> Iterator[str]:
-    if report["admit"]:
+    if report["admit"] and report["mayVary"]:
+        yield f"{report['pod']} is admitted for each pick that was tried, but there were too many."
+    elif report["admit"]:
         yield f"{report['pod']} is admitted."
     else:
         verb = "may be" if report["mayVary"] else "is"
         yield f"{report['pod']} {verb} refused with {report['reason']}: {report['cause']}."
-    if report["mayVary"]:
-        yield "  The outcome may vary: it depends on which devices or CPUs the kubelet picks."
+    if report["mayVary"] and not report["admit"]:
+        yield "  The outcome may vary: it depends on which devices the kubelet picks."
     for container in report["containers"] if report["admit"] else ():
         given = ", ".join(f"{len(ids)} of {name}" for name, ids in container["ids"].items() if ids)
         numa = container["numa"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from devplug.cli import options
+from devplug.cli import daemon_socket, options
 from devplug.daemon import logs, process
 from devplug.daemon.settings import Settings
 
@@ -12,7 +12,9 @@ from devplug.daemon.settings import Settings
 @click.command("serve")
 @options.config
 @options.plugin
-@click.option("--target", type=click.Choice(["kubelet"]), default="kubelet", help="What to serve.")
+@click.option(
+    "--target", type=click.Choice(["kubelet", "docker"]), default="kubelet", help="What to serve."
+)
 @click.option(
     "--registration",
     type=click.Choice(["direct", "watcher"]),
@@ -24,6 +26,22 @@ from devplug.daemon.settings import Settings
 @options.kubelet_dir
 @options.state_dir
 @options.hook_timeout
+@daemon_socket.option
+@click.option("--group", help="Docker: who may use the socket, besides root.")
+@click.option(
+    "--docker-socket", metavar="PATH", help="[default: $DOCKER_HOST, or /run/docker.sock]"
+)
+@click.option(
+    "--runtime-limit",
+    multiple=True,
+    metavar="RES=N",
+    help="Docker: the most that a container gets through the runtime.",
+)
+@click.option(
+    "--env-requests/--no-env-requests",
+    default=True,
+    help="Docker: whether DEVPLUG_REQUEST counts, which an image can set.",
+)
 @click.option("--listen", metavar="[HOST]:PORT", help="Serve /metrics, /healthz and /readyz.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text")
 @click.option("--log-level", type=click.Choice(list(logs.LEVELS)), default="info")

@@ -1,13 +1,15 @@
+import contextlib
 import json
 import os
-import socket
 import sys
 from pathlib import Path
+from socket import AF_UNIX
+from socket import socket as Socket
 from typing import Any
 
 import click
 
-from devplug.cli import options, tables
+from devplug.cli import daemon_socket, options, tables
 from devplug.daemon import defaults
 from devplug.model.errors import Refusal
 
@@ -15,16 +17,22 @@ from devplug.model.errors import Refusal
 @click.command("status")
 @options.kubelet_dir
 @options.state_dir
+@daemon_socket.option
 @options.output
-def command(kubelet_dir: str | None, state_dir: str | None, output: str) -> None:
+def command(kubelet_dir: str | None, state_dir: str | None, socket: str, output: str) -> None:
     """Show the pools, health and owners of this machine's daemons. Exits 1 unless all are ready."""
     plugin_dir = defaults.path("kubelet_dir", kubelet_dir) / "device-plugins"
     directories = defaults.status_dirs(plugin_dir, defaults.path("state_dir", state_dir))
-    answers = (_ask(path) for directory in set(directories) for path in _sockets(directory))
+    answers = []
+    if on_docker := os.path.exists(socket):
+        answers.append(daemon_socket.ask(socket, {"do": "status"}, timeout=10))
+    for directory in set(directories):
+        with contextlib.suppress(*[Refusal] * on_docker):  # a member of the group is not root
+            answers += map(_ask, _sockets(directory))
     if not (daemons := sorted(filter(None, answers), key=lambda daemon: daemon["pid"])):
         raise Refusal(
-            f"no daemon answers in {' or '.join(map(str, directories))}; start one, or give "
-            "both the --kubelet-dir and the --state-dir that it uses"
+            f"no daemon answers in {' or '.join(map(str, (*directories, socket)))}; start one, "
+            "or give the --kubelet-dir and --state-dir, or the --socket, that it uses"
         )
     if output == "json":
         click.echo(json.dumps({"daemons": daemons}, indent=2))
@@ -44,7 +52,7 @@ def _sockets(directory: Path) -> list[Path]:
 
 
 def _ask(path: Path) -> Any:
-    with socket.socket(socket.AF_UNIX) as connection:
+    with Socket(AF_UNIX) as connection:
         connection.settimeout(10)
         try:
             connection.connect(os.fspath(path))

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import starmap
 from typing import Any
 
 import click
@@ -29,7 +30,7 @@ def devices(found: Report, *, why: bool) -> None:
 
 def status(daemon: Report) -> None:
     verdict = "ready" if daemon["ready"] else "NOT READY"
-    say(f"devplug (pid {daemon['pid']}) on the {daemon['target']}: {verdict}")
+    say(f"devplug (pid {daemon['pid']}) on the {daemon['target']} target: {verdict}")
     for problem in daemon["problems"]:
         say(f"  problem: {problem}")
     pools = daemon["pools"]
@@ -45,7 +46,14 @@ def status(daemon: Report) -> None:
     )
     filled = {pool["resource"] for pool in pools if pool["devices"]}
     _skipped([one for one in daemon["skipped"] if one["resource"] not in filled])
-    table(("RESOURCE", "IDS", "OWNER", "STATE", "AGE"), map(_holding_row, daemon["allocations"]))
+    more = ("ALLOCATION", "USER", "LASTS") if daemon["target"] == "docker" else ()
+    table(
+        ("RESOURCE", "IDS", "OWNER", "STATE", "AGE", *more),
+        map(_holding_row, daemon["allocations"]),
+    )
+    table(
+        ("QUEUE", "USER", "PID", "WANTS", "AGE"), starmap(_queue_row, enumerate(daemon["queue"], 1))
+    )
 
 
 def _device_row(device: Report) -> Sequence[object]:
@@ -61,12 +69,22 @@ def _pool_row(pool: Report) -> Sequence[object]:
 
 
 def _holding_row(held: Report) -> Sequence[object]:
-    owner = held["owner"] and Owner(**held["owner"])
-    who = f"{owner} ({owner.container})" if owner else "not known yet"
-    seconds = held["ageSeconds"]
-    units = ((86400, "d"), (3600, "h"), (60, "m"))
-    age = next((f"{seconds // size}{unit}" for size, unit in units if seconds >= 2 * size), None)
-    return held["resource"], " ".join(held["ids"]), who, held["state"], age or f"{seconds}s"
+    who = str(Owner(**held["owner"])) if held["owner"] else "not known yet"
+    if container := held["owner"] and held["owner"]["container"]:
+        who += f" ({container})"
+    more = (held["id"], held["user"], held["lasts"]) if "lasts" in held else ()
+    return held["resource"], " ".join(held["ids"]), who, held["state"], _age(held), *more
+
+
+def _queue_row(place: int, waiter: Report) -> Sequence[object]:
+    wants = " ".join(f"{resource}={count}" for resource, count in waiter["requests"].items())
+    return place, waiter["user"], waiter["pid"], wants, _age(waiter)
+
+
+def _age(entry: Report) -> str:
+    seconds, units = entry["ageSeconds"], ((86400, "d"), (3600, "h"), (60, "m"))
+    found = (f"{seconds // size}{unit}" for size, unit in units if seconds >= 2 * size)
+    return next(found, f"{seconds}s")
 
 
 def _skipped(skipped: list[Report]) -> None:

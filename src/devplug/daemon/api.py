@@ -1,6 +1,7 @@
 """`devplug.serve`. The daemon is imported on the call, so that `import devplug` stays light."""
 
 import os
+from collections.abc import Sequence
 from typing import Literal
 
 from devplug.plugin import Plugin
@@ -8,13 +9,18 @@ from devplug.plugin import Plugin
 
 def serve(
     *plugins: Plugin,
-    target: Literal["kubelet"] = "kubelet",
+    target: Literal["kubelet", "docker"] = "kubelet",
     root: str | os.PathLike[str] | None = None,
     kubelet_dir: str | os.PathLike[str] | None = None,
     state_dir: str | os.PathLike[str] | None = None,
     registration: Literal["direct", "watcher"] = "direct",
     listen: str | None = None,
     hook_timeout: float = 20.0,
+    socket: str | os.PathLike[str] | None = None,
+    group: str | None = None,
+    docker_socket: str | os.PathLike[str] | None = None,
+    runtime_limit: Sequence[str] = (),
+    env_requests: bool = True,
 ) -> None:
     """Serve plugins until SIGTERM or SIGINT. Call it from the main thread.
 
@@ -39,6 +45,11 @@ def serve(
             registration=registration,
             listen=listen,
             hook_timeout=hook_timeout,
+            socket=socket,
+            group=group,
+            docker_socket=docker_socket,
+            runtime_limit=runtime_limit,
+            env_requests=env_requests,
         )
         process.run(settings, plugins)
     except BadInput as error:

@@ -5,16 +5,18 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from devplug.daemon import report
 from devplug.daemon.http import Page, Routes
 from devplug.engine.core import Engine
 from devplug.engine.metrics import family
+from devplug.targets import Target
 
 
 class Pages:
-    def __init__(self, engine: Engine, serves: Callable[[str], bool]) -> None:
-        self._engine, self._serves = engine, serves
+    def __init__(self, engine: Engine, target: Target) -> None:
+        self._engine, self._target, self._serves = engine, target, target.serves
         self.more_metrics: list[Callable[[Engine], Iterable[str]]] = []
 
     @property
@@ -29,7 +31,10 @@ class Pages:
     @property
     def private(self) -> Routes:
         """Names pods and devices, so it is not served over TCP."""
-        return {**self.public, "/status": self._status}
+        return {
+            **self.public,
+            "/status": lambda: Page(200, json.dumps(self.status()), "application/json"),
+        }
 
     def _failures(self, *kinds: str) -> list[str]:
         return [one.message for one in self._engine.runtime.problems if one.fails in kinds]
@@ -45,16 +50,16 @@ class Pages:
         waiting = (f"{one} is not registered" for one in engine.resources if not self._serves(one))
         return self._failures("liveness", "readiness") or [*starting, *waiting]
 
-    def _status(self) -> Page:
+    def status(self) -> dict[str, Any]:
         engine = self._engine
         runners = engine.runners.values()
-        status = {
+        return {
             "pid": os.getpid(),
             "target": engine.runtime.target,
             "ready": not self._unready(),
             "problems": [one.message for one in engine.runtime.problems] or self._unready(),
             "pools": [
-                report.pool(runner.offer(resource), runner.name)
+                report.pool(self._target.offer(resource), runner.name)
                 | {"registered": self._serves(resource)}
                 for resource, runner in sorted(engine.resources.items())
             ],
@@ -65,12 +70,12 @@ class Pages:
                 for skipped in runner.inventory.skipped
             ],
             "allocations": [
-                report.allocation(record)
+                report.allocation(record) | self._target.describe(record)
                 for runner in runners
                 for record in runner.allocator.ledger.records()
             ],
+            "queue": self._target.queue(),
         }
-        return Page(200, json.dumps(status), "application/json")
 
     def _metrics(self) -> Page:
         lines = [*self._gauges(), *self._engine.runtime.metrics.lines()]
@@ -81,8 +86,8 @@ class Pages:
         resources = self._engine.resources
         devices = {
             (resource, health): count
-            for resource, runner in resources.items()
-            for health, count in report.health(runner.offer(resource)).items()
+            for resource in resources
+            for health, count in report.health(self._target.offer(resource)).items()
         }
         held = {
             (resource,): sum(

@@ -17,7 +17,7 @@ from devplug.engine.metrics import family
 from devplug.engine.runtime import Runtime
 from devplug.linux.sockets import sweep
 from devplug.plugin import Plugin
-from devplug.targets.kubelet.target import KubeletTarget
+from devplug.targets import Target
 
 log = logging.getLogger("devplug")
 
@@ -48,24 +48,41 @@ async def running(
     settings: Settings, plugins: Sequence[Plugin], reload: Reload | None = None
 ) -> AsyncIterator[Engine]:
     runtime = Runtime(
-        root=settings.root, state_dir=settings.state_dir, target="kubelet", timing=settings.timing
+        root=settings.root,
+        state_dir=settings.state_dir,
+        target="docker" if settings.docker else "kubelet",
+        keeps_every_allocation=bool(settings.docker),
+        timing=settings.timing,
     )
     engine = Engine(runtime)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(engine.close)
-        target = KubeletTarget(engine, settings.kubelet)
+        target = _target(engine, settings)
         stack.push_async_callback(target.close)
-        pages = Pages(engine, target.serves)
+        pages = Pages(engine, target)
         pages.more_metrics += filter(None, (settings.more_metrics, reload and reload.metrics))
         if settings.listen:
             listener = http.tcp_socket(settings.listen)
             stack.callback((await http.serve(listener, pages.public)).close)
             log.info("probes and metrics are on port %d", listener.getsockname()[1])
         engine.load(plugins)
-        await _serve_status(settings, pages, stack)
+        await target.open(pages.status)
+        if not settings.docker:  # which answers `status` on its own socket
+            await _serve_status(settings, pages, stack)
         if reload:
             runtime.tasks.keep("reloading", lambda: reload.file.follow(reload.build, engine))
         yield engine
+
+
+def _target(engine: Engine, settings: Settings) -> Target:
+    """Imported here, so that a Docker host loads no gRPC."""
+    if settings.docker:
+        from devplug.targets.docker.target import DockerTarget
+
+        return DockerTarget(engine, settings.docker)
+    from devplug.targets.kubelet.target import KubeletTarget
+
+    return KubeletTarget(engine, settings.kubelet)
 
 
 async def _serve_status(settings: Settings, pages: Pages, stack: contextlib.AsyncExitStack) -> None:

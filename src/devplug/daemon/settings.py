@@ -5,12 +5,13 @@ import signal
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from devplug.daemon import defaults
 from devplug.engine.core import Engine
 from devplug.engine.runtime import Timing
 from devplug.model.errors import BadInput, suggest
+from devplug.targets.docker.settings import DockerSettings
 from devplug.targets.kubelet.settings import KubeletSettings, Route
 
 PathLike = str | os.PathLike[str]
@@ -21,6 +22,7 @@ class Settings:
     root: Path
     state_dir: Path
     kubelet: KubeletSettings
+    docker: DockerSettings | None = None  # if that is the target
     listen: str | None = None
     timing: Timing = field(default_factory=Timing)
     stop_signals: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT)
@@ -38,10 +40,11 @@ class Settings:
         registration: Route = "direct",
         listen: str | None = None,
         hook_timeout: float = Timing.hook_timeout,
+        **docker: Any,
     ) -> Self:
         """From flags or arguments. What is left out comes from the environment."""
         for name, value, choices in (
-            ("target", target, ["kubelet"]),
+            ("target", target, ["kubelet", "docker"]),
             ("registration", registration, ["direct", "watcher"]),
         ):
             if value not in choices:
@@ -57,6 +60,7 @@ class Settings:
                 plugin_dir=plugin_dir or kubelet / "device-plugins",
                 route=registration,
             ),
+            docker=DockerSettings.of(**docker) if target == "docker" else None,
             listen=listen,
             timing=Timing(hook_timeout=hook_timeout),
         )

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
-import os
+import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from devplug.engine.hooks import Hooks
 from devplug.engine.ledger import Ledger
@@ -19,15 +21,21 @@ from devplug.model.edits import Edits
 from devplug.model.errors import HookFailed, Refusal
 
 log = logging.getLogger("devplug")
+_chance = random.Random()  # its own, which a plugin cannot seed
 
 
+@dataclass(slots=True)
 class _Attempt:
     """What a request shares with the job that may outlive it."""
 
-    def __init__(self) -> None:
-        self.answer: asyncio.Future[tuple[Record, Edits]] = asyncio.Future()
-        self.record: Record | None = None
-        self.has_turn = False
+    resource: str
+    ids: Sequence[str]
+    accepts: frozenset[str]
+    needless: frozenset[str]
+    notes: Mapping[str, Any]
+    answer: asyncio.Future[tuple[Record, Edits]] = field(default_factory=asyncio.Future)
+    record: Record | None = None
+    has_turn: bool = False
 
     def check(self) -> None:
         if self.answer.done():
@@ -61,14 +69,25 @@ class Allocator:
         }
 
     async def allocate(
-        self, resource: str, ids: Sequence[str], accepts: frozenset[str]
+        self,
+        resource: str,
+        ids: Sequence[str],
+        accepts: frozenset[str],
+        needless: frozenset[str] = frozenset(),
+        notes: Mapping[str, Any] | None = None,
     ) -> tuple[Record, Edits]:
-        """Raises Refusal by the deadline. The hook may run on; `release` then follows it."""
+        """Raises Refusal by the deadline. The hook may run on; `release` then follows it.
+
+        Edits of a kind that is neither in `accepts` nor `needless` are refused.
+        """
         if self.blocked:  # waiting would hold up every pod on the node
             raise HookFailed(self.blocked)
-        loop, attempt = asyncio.get_running_loop(), _Attempt()
+        loop, attempt = (
+            asyncio.get_running_loop(),
+            _Attempt(resource, ids, accepts, needless, notes or {}),
+        )
         deadline = loop.call_later(self._runtime.timing.hook_timeout, self._expire, attempt)
-        job = self._runtime.tasks.spawn(self._answer(resource, ids, accepts, attempt))
+        job = self._runtime.tasks.spawn(self._answer(attempt))
         try:
             return await attempt.answer
         except BaseException as error:
@@ -82,29 +101,25 @@ class Allocator:
         finally:
             deadline.cancel()
 
-    async def _answer(
-        self, resource: str, ids: Sequence[str], accepts: frozenset[str], attempt: _Attempt
-    ) -> None:
+    async def _answer(self, attempt: _Attempt) -> None:
         try:
             async with self.turn:
                 attempt.has_turn = True
-                attempt.answer.set_result(await self._prepare(resource, ids, accepts, attempt))
+                attempt.answer.set_result(await self._prepare(attempt))
         except Exception as error:
             if not attempt.answer.done():
                 attempt.answer.set_exception(error)
 
-    async def _prepare(
-        self, resource: str, ids: Sequence[str], accepts: frozenset[str], attempt: _Attempt
-    ) -> tuple[Record, Edits]:
+    async def _prepare(self, attempt: _Attempt) -> tuple[Record, Edits]:
         await self._release_all_due()
         attempt.check()
-        offer = self._offer(resource)
-        allocation = _allocation(offer.pool, ids, offer.usable(ids), accepts)
-        record = Record(allocation, "preparing", time.time())
+        offer, ids = self._offer(attempt.resource), attempt.ids
+        allocation = _allocation(offer.pool, ids, offer.usable(ids), attempt.accepts)
+        record = Record(allocation, "preparing", time.time(), notes=attempt.notes)
         self.ledger.add(record)
         attempt.record = record
         try:
-            edits = self._deliverable(await self._in_turn("allocate", allocation), accepts)
+            edits = self._deliverable(await self._in_turn("allocate", allocation), attempt)
             attempt.check()
             self.ledger.update(record, state="held")
         except Exception:
@@ -130,17 +145,17 @@ class Allocator:
             self.blocked = blocked
             self._changed()
 
-    def _deliverable(self, edits: object, accepts: frozenset[str]) -> Edits:
+    def _deliverable(self, edits: object, attempt: _Attempt) -> Edits:
         name = self._hooks.plugin.name
         if not isinstance(edits, Edits):
             raise HookFailed(
                 f"{name}.allocate must return Edits, such as allocation.edits, "
                 f"not {type(edits).__name__}"
             )
-        if extra := edits.kinds - accepts:
+        if extra := edits.kinds - attempt.accepts - attempt.needless:
             raise HookFailed(
                 f"{name}.allocate asks for {' and '.join(sorted(extra))}, which the "
-                f"{self._runtime.target} target cannot deliver; check allocation.accepts"
+                f"{self._runtime.target} target cannot deliver here; check allocation.accepts"
             )
         return edits
 
@@ -270,7 +285,7 @@ def _allocation(
     owner: Owner | None = None,
 ) -> Allocation:
     return Allocation(
-        id=os.urandom(8).hex(),
+        id=f"{_chance.getrandbits(64):016x}",
         resource=pool.resource,
         ids=ids,
         devices=devices,

@@ -18,6 +18,7 @@ class Record:
     state: State
     created: float  # Unix time
     announced: bool = False  # `assigned` has succeeded
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the target's own JSON
     trouble: str = ""  # why its devices are held back; not stored
 
 
@@ -34,14 +35,16 @@ def to_json(value: object) -> Any:
 
 def allocation_from_json(stored: dict[str, Any]) -> Allocation:
     built: dict[str, Any] = {
-        "devices": [Device(**one | {"edits": _edits(one["edits"])}) for one in stored["devices"]],
-        "pool_edits": _edits(stored["pool_edits"]),
+        "devices": [
+            Device(**one | {"edits": edits_from_json(one["edits"])}) for one in stored["devices"]
+        ],
+        "pool_edits": edits_from_json(stored["pool_edits"]),
         "owner": stored["owner"] and Owner(**stored["owner"]),
     }
     return Allocation(**stored | built)
 
 
-def _edits(stored: dict[str, Any]) -> Edits:
+def edits_from_json(stored: dict[str, Any]) -> Edits:
     built: dict[str, Any] = {
         "nodes": [DeviceNode(**node) for node in stored["nodes"]],
         "mounts": [Mount(**mount) for mount in stored["mounts"]],

@@ -47,6 +47,11 @@ class Runner:
             self._wanted = plugin
             self._wake.set()
 
+    @property
+    def starting(self) -> bool:
+        """Its first discovery has neither succeeded nor failed yet."""
+        return self.inventory is None and self._grace is None and not self.standby
+
     def resources(self) -> set[str]:
         """A resource whose pool is gone stays, empty, until its last release."""
         if self.inventory is None:
@@ -108,7 +113,8 @@ class Runner:
             await allocator.turn.acquire()
             self._has_turn = True
         await self.stop()
-        if not ledger.durable and (defines(plugin, "release") or defines(plugin, "assigned")):
+        tracked = defines(plugin, "release") or defines(plugin, "assigned")
+        if not ledger.durable and (tracked or self._runtime.keeps_every_allocation):
             self.standby = not ledger.open(self._runtime, self.name)
             allocator.block(None)
             if self.standby:

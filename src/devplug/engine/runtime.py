@@ -25,6 +25,7 @@ class Runtime:
     state_dir: Path
     target: str
     dry_run: bool = False
+    keeps_every_allocation: bool = False  # where nothing else knows which devices are taken
     timing: Timing = field(default_factory=Timing)
     metrics: Metrics = field(default_factory=Metrics)
     problems: Problems = field(default_factory=Problems)

@@ -20,7 +20,8 @@ _SCHEMA = """CREATE TABLE allocations (
     state TEXT NOT NULL,
     created REAL NOT NULL,
     announced INTEGER NOT NULL,
-    allocation TEXT NOT NULL
+    allocation TEXT NOT NULL,
+    notes TEXT NOT NULL
 )"""
 
 
@@ -56,8 +57,11 @@ class Store:
 
     def put(self, record: Record) -> None:
         body = json.dumps(record.allocation, default=to_json)
-        row = record.allocation.id, *self._key, record.state, record.created, record.announced, body
-        self._write("INSERT OR REPLACE INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        row = record.allocation.id, *self._key, record.state, record.created, record.announced
+        self._write(
+            "INSERT OR REPLACE INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (*row, body, json.dumps(record.notes)),
+        )
 
     def delete(self, record: Record) -> None:
         self._write("DELETE FROM allocations WHERE id = ?", (record.allocation.id,))
@@ -82,14 +86,20 @@ class Store:
 
     def _read(self) -> list[Record]:
         rows = self._db.execute(
-            "SELECT allocation, state, created, announced FROM allocations "
+            "SELECT allocation, state, created, announced, notes FROM allocations "
             "WHERE plugin = ? AND target = ? ORDER BY created",
             self._key,
         )
         try:
             return [
-                Record(allocation_from_json(json.loads(body)), state, created, bool(announced))
-                for body, state, created, announced in rows
+                Record(
+                    allocation_from_json(json.loads(body)),
+                    state,
+                    created,
+                    bool(announced),
+                    json.loads(notes),
+                )
+                for body, state, created, announced, notes in rows
             ]
         except (ValueError, TypeError, KeyError) as error:
             raise sqlite3.DataError(f"a row is damaged ({error!r})") from error

@@ -17,6 +17,7 @@ from devplug.linux import numa, sysfs
 from devplug.linux.cgroups import PodCgroup
 from devplug.model.errors import BadInput
 from devplug.targets.kubelet import checkpoint
+from devplug.targets.kubelet.settings import CHECKPOINT
 from devplug.topology import Node, Unit
 from devplug.topology.remedies import RESERVED
 from devplug.topology.values import CPU
@@ -98,9 +99,7 @@ class LiveNode:
                 own.update(node.id for node in listed.topology.nodes)
         healthy = {(resource, key) for resource, keys in nodes.items() for key in keys}
         owners: dict[tuple[str, str], str] = {}
-        if (
-            stored := checkpoint.load(path := self._dir / "device-plugins" / checkpoint.NAME)
-        ) is None:
+        if (stored := checkpoint.load(path := self._dir / "device-plugins" / CHECKPOINT)) is None:
             self._note(f"{path} cannot be read, so every device counts as free.")
         else:
             for resource in stored.RegisteredDevices or ():

@@ -60,6 +60,8 @@ def read(document: Document) -> Description:
     notes = []
 
     def ignore(error: ConfigError) -> None:
+        if "did you mean" in error.message:  # a slip, and not a key of the user's own
+            raise error
         notes.append(f"Ignored {document.describe(error)}.")
 
     with document.locating():

@@ -42,11 +42,13 @@ def _warnings(node: Node, workload: Workload, verdict: Verdict) -> Iterator[str]
     if CPU in node.resources and workload.shares_cpus:
         yield f"It gets no exclusive CPUs, since {workload.shares_cpus}."
     if (seconds := verdict.kubelet_steps / STEPS_PER_SECOND) >= 1:
-        many_nodes = len(node.numa_nodes) > 8 and not node.device_nodes_only
+        units = (unit for key in wanted - {CPU} for unit in node.resources.get(key, ()))
+        spare = set(node.numa_nodes).difference(*(unit.numa or () for unit in units))
+        many_nodes = len(spare) > 2 and not node.device_nodes_only
         cure = (
             "Kubernetes after 1.34 skips nodes without the device"
             if many_nodes
-            else "single-numa-node or fewer resources would spare it that"
+            else "fewer NUMA nodes or aligned resources would shorten that"
         )
         yield (
             f"A real kubelet would stall for about {_duration(seconds)}, over "

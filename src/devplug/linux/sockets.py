@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import struct
 from pathlib import Path
 
 MAX_PATH = 107
@@ -15,6 +16,13 @@ def identity(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return found.st_ino, found.st_mtime_ns
+
+
+def peer(connection: socket.socket) -> tuple[int, int]:
+    """The PID and UID at the other end, as the kernel vouches for them."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, uid, _ = struct.unpack("iII", credentials)
+    return pid, uid
 
 
 def sweep(path: Path) -> bool:

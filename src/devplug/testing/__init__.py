@@ -6,7 +6,8 @@ def test_a_pod_gets_a_camera(kubelet):  # the fixture comes with devplug
     assert pod.edits.nodes[0].host_path == "/dev/video0"
 """
 
+from devplug.testing.conformance import CheckResult, check
 from devplug.testing.kubelet import Kubelet
 from devplug.testing.pods import Container, Listed, Pod, Rejected
 
-__all__ = ["Container", "Kubelet", "Listed", "Pod", "Rejected"]
+__all__ = ["CheckResult", "Container", "Kubelet", "Listed", "Pod", "Rejected", "check"]

@@ -15,7 +15,7 @@ from typing import Any, Literal, Self, TypeVar
 from devplug.daemon.settings import Settings
 from devplug.engine.core import Engine
 from devplug.plugin import Plugin
-from devplug.targets.kubelet import checkpoint
+from devplug.targets.kubelet.settings import CHECKPOINT
 from devplug.testing import admission
 from devplug.testing.embedded import HASTY, EmbeddedDaemon
 from devplug.testing.manager import Manager
@@ -38,7 +38,7 @@ class Kubelet:
         self.dir = Path(self._scratch.name)
         for name in ("device-plugins", "plugins_registry", "pod-resources"):
             (self.dir / name).mkdir()
-        self._manager = Manager(self.dir / "device-plugins" / checkpoint.NAME)
+        self._manager = Manager(self.dir / "device-plugins" / CHECKPOINT)
         self._servers: Servers | None = None
         self._daemons: list[EmbeddedDaemon] = []
         self._admitting = threading.Lock()

@@ -13,7 +13,7 @@ from devplug.topology.stock import Choice, Stock, Unavailable
 from devplug.topology.values import CPU, Container, Hint, Node, pod_request
 
 MISALIGNED, UNAVAILABLE = "TopologyAffinityError", "UnexpectedAdmissionError"
-MAX_CONTAINERS = 100
+MAX_PARTS = 400  # each is a level of recursion
 
 Stocks = Mapping[str, Stock]
 Picker = Callable[[Container, Stock, Choice], Iterator[list[str]]]
@@ -58,7 +58,11 @@ def admit(node: Node, containers: Sequence[Container]) -> Verdict:
 
     A resource that the node lacks is passed over, as in the kubelet. Raises TooComplex.
     """
-    verdicts = walk(node, containers, _every_pick(node, containers))
+    return judge(node, containers, Budget())
+
+
+def judge(node: Node, containers: Sequence[Container], budget: Budget) -> Verdict:
+    verdicts = walk(node, containers, _every_pick(node, containers), budget)
     first = next(verdicts)
     try:
         other = next((one for one in verdicts if one.admit != first.admit), None)
@@ -69,18 +73,22 @@ def admit(node: Node, containers: Sequence[Container]) -> Verdict:
     return dataclasses.replace(other if first.admit else first, may_vary=True)
 
 
-def walk(node: Node, containers: Sequence[Container], picker: Picker) -> Iterator[Verdict]:
+def walk(
+    node: Node, containers: Sequence[Container], picker: Picker, budget: Budget | None = None
+) -> Iterator[Verdict]:
     """One verdict for each way in which `picker` lets the picks fall."""
-    if len(containers) > MAX_CONTAINERS:
-        raise TooComplex(f"the pod has more than {MAX_CONTAINERS} containers")
+    if sum(1 + len(one.limits) for one in containers) > MAX_PARTS:
+        raise TooComplex(f"the pod has more than {MAX_PARTS} containers and limits in all")
     ordered = sorted(containers, key=lambda container: container.kind == "app")
-    return _Walk(node, ordered, picker).verdicts()
+    return _Walk(node, ordered, picker, budget or Budget()).verdicts()
 
 
 class _Walk:
-    def __init__(self, node: Node, containers: Sequence[Container], picker: Picker) -> None:
+    def __init__(
+        self, node: Node, containers: Sequence[Container], picker: Picker, budget: Budget
+    ) -> None:
         self._node, self._containers, self._picker = node, containers, picker
-        self._budget = Budget()
+        self._budget = budget
         self._pod_hint: Hint | None = None
         self._varied = False  # the first way through is free, however many devices there are
 

@@ -12,7 +12,7 @@ def misalignment(node: Node, demands: Sequence[Demand]) -> str:
     for demand in demands:
         if cause := _alone(node, demand):
             return cause
-    parts = [f"{_ask(one)} on {_choices(one.preferred())}" for one in demands]
+    parts = [f"{_ask(one)} on {_choices(one.preferred())}{_pinned(one)}" for one in demands]
     if len({one.width for one in demands}) > 1:
         widths = _join([f"{_ask(one)} {_take(one)} {_nodes(one.width)}" for one in demands], "but")
         return (
@@ -47,7 +47,13 @@ def _alone(node: Node, demand: Demand) -> str:
     )
 
 
+def _pinned(demand: Demand) -> str:
+    return " (where an init container had some)" * bool(demand.reusable)
+
+
 def _ask(demand: Demand) -> str:
+    if not demand.count:
+        return f"0 of {demand.resource} (a limit of 0 counts too)"
     return f"{demand.count} of {demand.resource}"
 
 

@@ -1,12 +1,14 @@
 """Small changes that would get a refused pod admitted. Each is tried on the model."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple, get_args
 
-from devplug.topology.admission import admit
-from devplug.topology.budget import TooComplex
-from devplug.topology.values import Container, Node, Policy, Unit, pod_request
+from devplug.topology.admission import judge
+from devplug.topology.budget import Budget, TooComplex
+from devplug.topology.values import CPU, Container, Node, Policy, Unit, pod_request
 
 RESERVED = "reserved"  # the owner of CPUs that the kubelet keeps for the system
 
@@ -20,7 +22,7 @@ class Remedy(NamedTuple):
 
 def remedies(node: Node, pod: Sequence[Container]) -> list[Remedy]:
     return [
-        *_smaller_requests(_Trials(node, pod)),
+        *_other_requests(_Trials(node, pod)),
         *_settings(_Trials(node, pod)),
         *_freeing(_Trials(node, pod)),
     ]
@@ -31,47 +33,70 @@ class _Trials:
         self.node, self.pod = node, pod
         self.wanted = [resource for resource in pod_request(pod) if resource in node.resources]
         size = sum(len(node.resources[resource]) for resource in self.wanted) * len(pod)
+        self._budget = Budget()  # for all trials together
         self.left = max(8, min(_MAX_TRIALS, 500_000 // (size + 1)))
 
     def admits(self, node: Node, pod: Sequence[Container]) -> bool:
         """For certain. Once the trials are used up, nothing does."""
         self.left -= 1
         try:
-            return self.left >= 0 and (verdict := admit(node, pod)).admit and not verdict.may_vary
+            verdict = judge(node, pod, self._budget) if self.left >= 0 else None
         except TooComplex:
-            self.left -= _MAX_TRIALS // 2
+            self.left = 0
             return False
+        return bool(verdict and verdict.admit and not verdict.may_vary)
 
 
-def _smaller_requests(trials: _Trials) -> Iterator[Remedy]:
+def _other_requests(trials: _Trials) -> Iterator[Remedy]:
     for resource in trials.wanted:
         askers = [one for one in trials.pod if resource in one.limits]
-        alone = [remedy for one in askers if (remedy := _cap(trials, resource, [one]))]
+        alone = [remedy for one in askers for remedy in _resized(trials, resource, [one])]
         yield from alone
-        if not alone and askers[1:] and (together := _cap(trials, resource, askers)):
-            yield together
+        if not alone and askers[1:]:
+            yield from _resized(trials, resource, askers)
 
 
-def _cap(trials: _Trials, resource: str, askers: list[Container]) -> Remedy | None:
-    def capped(container: Container, most: int) -> Container:
-        limits = dict(container.limits) | {resource: min(most, container.limits[resource])}
-        kept = {name: count for name, count in limits.items() if most or name != resource}
-        return dataclasses.replace(container, limits=kept)
+def _resized(trials: _Trials, resource: str, askers: list[Container]) -> Iterator[Remedy]:
+    """The nearest smaller count that is admitted. Where the policy wants every resource on the
+    same nodes, a larger one can do it too."""
+
+    def admits(count: int) -> bool:
+        def resized(container: Container) -> Container:
+            new = min(count, container.limits[resource]) if askers[1:] else count
+            limits = {**container.limits, resource: new}
+            return dataclasses.replace(
+                container, limits={k: n for k, n in limits.items() if count or k != resource}
+            )
+
+        pod = [resized(one) if one in askers else one for one in trials.pod]
+        # A pod without devices is admitted, and that helps no one.
+        useful = resource == CPU or pod_request(pod).keys() & trials.wanted
+        return bool(useful) and trials.admits(trials.node, pod)
 
     asked = max(one.limits[resource] for one in askers)
-    free = sum(one.healthy and not one.in_use for one in trials.node.resources[resource])
+    others = pod_request(trials.pod)[resource] - asked
     where = "each container" if askers[1:] else f"container {askers[0].name}"
-    for most in range(max(min(asked - 1, free), 0), -1, -1):
-        pod = [capped(one, most) if one in askers else one for one in trials.pod]
-        if not pod_request(pod).keys() & trials.wanted:
-            break  # a pod that asks for nothing is admitted, and that helps no one
-        if trials.admits(trials.node, pod):
-            if not most:
-                return Remedy("request", f"ask for no {resource} in {where}")
-            return Remedy("request", f"ask for {most} of {resource} in {where}, not {asked}")
-        if trials.left <= 0:
-            break
-    return None
+    counts = _turning_points(trials.node.resources[resource], others)
+    smaller = (count for count in reversed(counts) if count < max(asked, 1))
+    larger = (count for count in counts if count > asked > 0 and not askers[1:])
+    for count in (next(filter(admits, some), None) for some in (smaller, larger)):
+        if count == 0 and resource == CPU:
+            yield Remedy("request", f"use shared CPUs in {where}: ask for {asked * 1000 - 1}m")
+        elif count == 0:
+            yield Remedy("request", f"ask for no {resource} in {where}")
+        elif count:
+            yield Remedy("request", f"ask for {count} of {resource} in {where}, not {asked}")
+
+
+def _turning_points(units: Sequence[Unit], others: int) -> list[int]:
+    """Small counts, and those at which a request just fills some nodes or needs one more."""
+    free = [one for one in units if one.healthy and not one.in_use]
+    counts = set(range(9))
+    for some, beyond in ((free, 0), (units, 0), (units, 1)):
+        each = sorted(Counter(one.numa for one in some).values(), reverse=True)
+        for total in (*each, *accumulate(each)):
+            counts |= {total + beyond, total + beyond - others}
+    return sorted(count for count in counts if 0 <= count <= len(free))
 
 
 def _settings(trials: _Trials) -> Iterator[Remedy]:
@@ -96,6 +121,8 @@ def _freeing(trials: _Trials) -> Iterator[Remedy]:
 
     def enough(taken: list[str]) -> bool:
         done = set(taken)
+        if trials.left <= 0:
+            return False
         resources = {
             resource: [
                 Unit(unit.id, unit.numa) if done.issuperset(steps(resource, unit)) else unit

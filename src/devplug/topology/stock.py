@@ -142,12 +142,19 @@ class Stock:
         mask, sockets = -1 if affinity is None else affinity, self._sockets()
         spanned = {socket for bit, socket in sockets.items() if bit & mask}
         mask |= sum(bit for bit, socket in sockets.items() if socket in spanned)
-        tiers = [
-            [key for key in keys if bool(self.masks[key] & mask) == aligned]
-            for aligned in (True, False)
-            for keys in (self.reusable, self.free)
-        ]
-        return Choice([], tiers, count)
+        by_node: dict[int, list[str]] = {}
+        for key in (*self.reusable, *self.free):
+            by_node.setdefault(self.masks[key], []).append(key)
+        sizes, ids = Counter(self.masks.values()), list[str]()
+        # As the kubelet packs them: idle nodes whole where they fit, then the fullest nodes first.
+        for aligned in (True, False):
+            nodes = [bit for bit in by_node if bool(bit & mask) == aligned]
+            nodes.sort(key=lambda bit: (len(by_node[bit]), bit))
+            for bit in nodes:
+                if len(by_node[bit]) == sizes[bit] <= count - len(ids):
+                    ids += by_node.pop(bit)
+            ids += (key for bit in nodes for key in by_node.get(bit, ()))
+        return Choice(ids[:count], [], 0)
 
     def _sockets(self) -> dict[int, int]:
         sockets = self.node.sockets if self.resource == CPU else None
@@ -165,4 +172,6 @@ class Stock:
         others = {"in use": len(self.units) - sick - available, "unhealthy": sick}
         detail = ", ".join(f"{number} {state}" for state, number in others.items() if number > 0)
         shortfall = f"{count} of {self.resource} requested, and {available} available"
+        if sick == len(self.units):
+            return f"{shortfall}: none is healthy, so its plugin may be down"
         return f"{shortfall} ({detail})" if detail else shortfall

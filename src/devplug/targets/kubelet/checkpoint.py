@@ -12,8 +12,6 @@ from devplug.engine.problems import Problems
 from devplug.linux.cgroups import PodCgroup
 from devplug.linux.sockets import identity
 
-NAME = "kubelet_internal_checkpoint"
-
 
 class Entry(NamedTuple):
     pod: str

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from devplug.targets.kubelet import checkpoint
+CHECKPOINT = "kubelet_internal_checkpoint"
 
 Route = Literal["direct", "watcher"]
 
@@ -39,7 +39,7 @@ class KubeletSettings:
 
     @property
     def checkpoint(self) -> Path:
-        return self.plugin_dir / checkpoint.NAME
+        return self.plugin_dir / CHECKPOINT
 
     @property
     def pod_resources_socket(self) -> Path:

@@ -2,8 +2,12 @@
 
 import asyncio
 import os
+from collections.abc import Callable
+from typing import Any
 
 from devplug.engine.core import Engine
+from devplug.engine.offers import Offer
+from devplug.engine.records import Record
 from devplug.engine.tasks import cancel
 from devplug.linux.sockets import MAX_PATH, identity
 from devplug.linux.watch import Watcher
@@ -38,6 +42,18 @@ class KubeletTarget:
         self._tracking = runtime.tasks.keep("tracking owners", self._tracker.run)
         engine.on_change = self._follow
         runtime.in_use = InUse(settings.checkpoint, runtime.root)
+
+    async def open(self, status: Callable[[], dict[str, Any]]) -> None:
+        """Sockets open as resources appear."""
+
+    def offer(self, resource: str) -> Offer:
+        return self._engine.resources[resource].offer(resource)
+
+    def describe(self, record: Record) -> dict[str, Any]:
+        return {}
+
+    def queue(self) -> list[dict[str, Any]]:
+        return []
 
     def serves(self, resource: str) -> bool:
         return resource in self._endpoints and self._endpoints[resource].registered

@@ -1,0 +1,25 @@
+"""Asking the Docker target. Apart from `options`, which imports the whole daemon."""
+
+from typing import Any
+
+import click
+
+from devplug.model.errors import Refusal
+from devplug_runtime import SOCKET, client
+
+option = click.option(
+    "--socket",
+    envvar="DEVPLUG_SOCKET",
+    default=SOCKET,
+    metavar="PATH",
+    help=f"The Docker target's socket. [default: $DEVPLUG_SOCKET, or {SOCKET}]",
+)
+
+
+def ask(socket: str, question: dict[str, Any], **options: Any) -> dict[str, Any]:
+    try:
+        return client.ask(socket, question, **options)
+    except client.Refused as error:
+        raise Refusal(str(error)) from None
+    except TimeoutError:
+        raise Refusal("the daemon did not answer in time; see its log") from None

@@ -1,0 +1,1 @@
+"""The client side of `devplug run`. Its imports are paid for at every launch."""

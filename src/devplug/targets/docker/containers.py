@@ -1,0 +1,121 @@
+"""Docker's containers, followed through its events and listed again after each, and any gap."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from devplug.engine.runtime import Runtime
+from devplug.engine.tasks import back_off, cancel, woken
+from devplug.targets.docker.api import DockerApi, Unreachable
+
+LABEL = "devplug.allocation"
+
+
+class Container(NamedTuple):
+    id: str
+    name: str
+    state: str
+    lease: str  # from its label
+
+    @property
+    def running(self) -> bool:
+        return self.state in ("running", "paused", "restarting")
+
+
+class Containers:
+    """One task changes all of this, so a list is never older than what was learned before it."""
+
+    def __init__(
+        self,
+        api: DockerApi,
+        runtime: Runtime,
+        changed: Callable[[], None],
+        destroyed: Callable[[str, str], None],
+    ) -> None:
+        self.all: dict[str, Container] = {}
+        self.listed_at: float | None = None  # when `all` was asked for; None while Docker is away
+        self.uses: dict[str, set[str]] = {}  # by container: device paths, CDI names and GPU IDs
+        self.runtimes: dict[str, list[str]] = {}  # each one's command
+        self.tried = asyncio.Event()
+        self.stale = asyncio.Event()
+        self._api, self._runtime = api, runtime
+        self._changed, self._destroyed = changed, destroyed
+
+    async def follow(self) -> None:
+        delays = back_off(0.05, 2)
+        while True:
+            try:
+                await self._connected()
+            except Unreachable as error:
+                if self.listed_at is not None:
+                    delays = back_off(0.05, 2)
+                self.listed_at = None
+                cure = "containers keep their devices until it does; see --docker-socket"
+                self._runtime.problems.report(self, f"{error}; {cure}")
+            self.tried.set()
+            await asyncio.sleep(next(delays))
+
+    async def _connected(self) -> None:
+        async with self._api.events() as events:
+
+            async def listen() -> None:
+                with contextlib.suppress(OSError, ValueError):
+                    async for event in events:
+                        if event.get("Action") == "destroy":  # a waiter need not wait for a list
+                            actor = event["Actor"]
+                            self._destroyed(actor["ID"], actor["Attributes"].get(LABEL, ""))
+                        self.stale.set()
+                self.stale.set()
+
+            listening = self._runtime.tasks.spawn(listen())
+            try:
+                self.runtimes = _runtimes(await self._api.get("/info") or {})
+                while not listening.done():
+                    await self._list()
+                    await woken(self.stale, 60)
+            finally:
+                await cancel(listening)
+        raise Unreachable("Docker has closed its stream of events")
+
+    async def _list(self) -> None:
+        asked = time.monotonic()
+        if (listed := await self._api.get("/containers/json?all=1")) is None:
+            raise Unreachable(f"{self._api.socket} is not Docker's socket")
+        self.all = {one["Id"]: _container(one) for one in listed}
+        self.uses = {key: uses for key, uses in self.uses.items() if key in self.all}
+        self.listed_at = asked
+        self._runtime.problems.clear(self)
+        self._changed()
+        # Only running ones: Docker blocks an inspect while the runtime creates that container.
+        if new := [one.id for one in self.all.values() if one.running and one.id not in self.uses]:
+            for key in new:
+                self.uses[key] = _uses(await self._api.get(f"/containers/{key}/json") or {})
+            self._changed()
+        self.tried.set()
+
+
+def _container(listed: dict[str, Any]) -> Container:
+    name = next(iter(listed["Names"] or ()), "").lstrip("/")
+    return Container(listed["Id"], name, listed["State"], (listed["Labels"] or {}).get(LABEL, ""))
+
+
+def _uses(inspected: dict[str, Any]) -> set[str]:
+    host = inspected.get("HostConfig") or {}
+    paths = [device["PathOnHost"] for device in host.get("Devices") or ()]
+    paths += (
+        one["Source"] for one in inspected.get("Mounts") or () if one["Source"].startswith("/dev/")
+    )
+    named = (name for one in host.get("DeviceRequests") or () for name in one["DeviceIDs"] or ())
+    return {*map(os.path.realpath, paths), *named}
+
+
+def _runtimes(info: dict[str, Any]) -> dict[str, list[str]]:
+    listed = (info.get("Runtimes") or {}).items()
+    return {
+        name: [one["path"], *(one.get("runtimeArgs") or ())]
+        for name, one in listed
+        if one.get("path")
+    }

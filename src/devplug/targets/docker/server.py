@@ -1,0 +1,95 @@
+"""The socket. One JSON line asks; the caller is known from the kernel, never from that line."""
+
+import asyncio
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import pwd
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from devplug.engine.records import to_json
+from devplug.engine.tasks import Tasks
+from devplug.linux.processes import fingerprint
+from devplug.linux.sockets import peer
+from devplug.model.errors import BadInput, Refusal
+from devplug.targets.docker.leases import Caller
+from devplug.targets.docker.settings import DockerSettings
+
+log = logging.getLogger("devplug")
+
+Message = dict[str, Any]
+Handler = Callable[[Message, Caller, Callable[[Message], None]], Awaitable[Message]]
+
+_MAX_LINE = 16 * 1024
+
+
+def bind(settings: DockerSettings, stack: contextlib.ExitStack) -> socket.socket:
+    path = settings.socket
+    try:
+        path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+        lock = os.open(path.with_name(f"{path.name}.lock"), os.O_RDWR | os.O_CREAT, 0o600)
+        stack.callback(os.close, lock)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if path.is_socket():
+            path.unlink()
+        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(os.fspath(path))
+        stack.callback(path.unlink, missing_ok=True)
+        if settings.group is not None:
+            os.chown(path, -1, settings.group)
+        path.chmod(0o600 if settings.group is None else 0o660)
+    except BlockingIOError:
+        raise BadInput(f"another devplug serves {path}; stop it first") from None
+    except OSError as error:
+        why = error.strerror or error
+        raise BadInput(f"cannot listen at {path}: {why}; run as root, or give --socket") from None
+    return listener
+
+
+async def serve(listener: socket.socket, handle: Handler, tasks: Tasks) -> asyncio.Server:
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        def tell(message: Message) -> None:
+            writer.write(json.dumps(message, default=to_json).encode() + b"\n")
+
+        with contextlib.closing(writer):
+            try:
+                caller, question = _caller(writer), await _question(reader)
+                work = asyncio.ensure_future(handle(question, caller, tell))
+                hung_up = tasks.spawn(reader.read(1))
+                hung_up.add_done_callback(lambda _: work.cancel())
+                tell(await work)
+            except Refusal as error:
+                tell({"error": str(error)})
+            except (OSError, EOFError):
+                pass
+            except Exception as error:
+                log.exception("a request failed")
+                tell({"error": f"the daemon failed with {error!r}; see its log"})
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        tasks.spawn(answer(reader, writer))
+
+    return await asyncio.start_unix_server(accept, sock=listener, limit=_MAX_LINE, backlog=512)
+
+
+async def _question(reader: asyncio.StreamReader) -> Message:
+    try:
+        question = json.loads(await asyncio.wait_for(reader.readuntil(), 10))
+    except (ValueError, RecursionError, asyncio.LimitOverrunError):
+        question = None
+    if not isinstance(question, dict):
+        raise Refusal("expected one line of JSON, of 16 KiB at most")
+    return question
+
+
+def _caller(writer: asyncio.StreamWriter) -> Caller:
+    pid, uid = peer(writer.get_extra_info("socket"))
+    try:
+        user = pwd.getpwuid(uid).pw_name
+    except KeyError:
+        user = str(uid)
+    return Caller(uid, user, pid, fingerprint(pid))

@@ -1,0 +1,67 @@
+"""devplug-runtime: an OCI runtime that gives a container its devices, then hands over to runc.
+
+It runs several times for every container, so it lives outside `devplug` and imports the rest of
+itself only for a container that has asked for something.
+"""
+
+import os
+import sys
+
+SOCKET = "/run/devplug/devplug.sock"
+
+_GLOBAL_FLAGS_WITH_VALUE = ("root", "log", "log-format", "criu", "rootless")
+
+
+class Call:
+    """One command line: runc's global flags, a verb, its flags, and mostly a container's ID."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        own = {"--devplug-socket": SOCKET, "--devplug-runc": "runc"}
+        while arguments and (flag := arguments[0].partition("="))[0] in own:
+            own[flag[0]], arguments = flag[2], arguments[1:]
+        self.socket, self.runtime = own["--devplug-socket"], [own["--devplug-runc"]]
+        self.arguments = arguments
+        at = 0
+        while at < len(arguments) and arguments[at].startswith("-"):
+            at += 2 if arguments[at].lstrip("-") in _GLOBAL_FLAGS_WITH_VALUE else 1
+        self.verb = arguments[at] if at < len(arguments) else ""
+        # Only `kill` and `exec` may have words after the ID, so look for the one that is known.
+        self.notes_dir = os.path.join(os.path.dirname(self.socket), "containers")
+        words = [word for word in arguments[at + 1 :] if word.isalnum()]
+        known = (word for word in words if os.path.exists(f"{self.notes_dir}/{word}"))
+        self.container = arguments[-1] if self.verb in ("create", "run") else next(known, "")
+
+    def flag(self, *names: str) -> str:
+        for word, following in zip(self.arguments, [*self.arguments[1:], ""], strict=True):
+            name, equals, value = word.partition("=")
+            if name in names:
+                return value if equals else following
+        return ""
+
+
+def main() -> None:
+    call = Call(sys.argv[1:])
+    try:
+        if call.container and (call.verb not in ("create", "run") or _may_ask(call)):
+            from devplug_runtime import verbs
+
+            verbs.handle(call)
+        os.execvp(call.runtime[0], [*call.runtime, *call.arguments])
+    except (OSError, ValueError) as error:
+        _fail(call, str(error))
+
+
+def _may_ask(call: Call) -> bool:
+    with open(os.path.join(call.flag("--bundle", "-b"), "config.json"), "rb") as config:
+        content = config.read()
+    return b'"DEVPLUG_REQUEST=' in content or b'"devplug.request"' in content
+
+
+def _fail(call: Call, message: str) -> None:
+    """containerd shows the user the last error in the runtime's log."""
+    import json
+
+    if log := call.flag("--log"):
+        with open(log, "a") as file:
+            print(json.dumps({"level": "error", "msg": f"devplug: {message}"}), file=file)
+    sys.exit(f"devplug: {message}")

@@ -1,0 +1,74 @@
+"""The Docker target as a process, with the plugin of boards_rig, and its clients."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from processes import COMMAND, Daemons, wait
+
+from devplug_runtime import client
+
+BOARD, NIC = "example.com/board", "example.com/nic"
+
+
+class DockerRig:
+    def __init__(self, directory, socket=None, engine=None):
+        self.directory, self._scratch = directory, tempfile.TemporaryDirectory()
+        os.chmod(self._scratch.name, 0o755)
+        self.socket = socket or f"{self._scratch.name}/devplug.sock"
+        self._engine = ["--docker-socket", engine] if engine else []
+        self.env = {"DEVPLUG_SOCKET": self.socket, "RIG_DIR": str(directory)}
+        self.env |= {
+            "DEVPLUG_STATE_DIR": f"{directory}/state",
+            "DEVPLUG_KUBELET_DIR": str(directory),
+        }
+        self._daemons, self._clients = Daemons(directory, self.env), []
+        (directory / "events").touch()
+
+    def write(self, name, content=None):
+        (self.directory / ".staged").write_text(json.dumps(content))
+        (self.directory / ".staged").replace(self.directory / name)
+
+    def boards(self, count, nics=0):
+        boards, others = (
+            {f"{kind}{n}": {} for n in range(many)} for kind, many in (("b", count), ("n", nics))
+        )
+        self.write("devices", {BOARD: boards, NIC: others})
+
+    def serve(self, *flags):
+        plugins = ("--plugin", "boards_rig:Rig", "--plugin", "boards_rig:Other")
+        arguments = ("serve", "--target", "docker", *plugins, *self._engine, *flags)
+        self.daemon = self._daemons(*arguments, cwd=Path(__file__).parent)
+        wait(lambda: len(self.status()["pools"]) == 2, 30)
+
+    def status(self):
+        return client.ask(self.socket, {"do": "status"}, patience=30)
+
+    def held(self):
+        return sorted(key for one in self.status()["allocations"] for key in one["ids"])
+
+    def events(self, hook):
+        lines = (self.directory / "events").read_text().splitlines()
+        return [event for event in map(json.loads, lines) if event["hook"] == hook]
+
+    def start(self, *arguments, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | options
+        command = [*COMMAND, *map(str, arguments)]
+        self._clients.append(
+            subprocess.Popen(command, env=os.environ | self.env, text=True, **pipes)
+        )
+        return self._clients[-1]
+
+    def devplug(self, *arguments):
+        process = self.start(*arguments)
+        output, errors = process.communicate(timeout=90)
+        return subprocess.CompletedProcess(arguments, process.returncode, output, errors)
+
+    def close(self):
+        for process in self._clients:
+            process.kill()
+            process.wait()
+        self._daemons.close()
+        self._scratch.cleanup()

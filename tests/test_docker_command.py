@@ -1,0 +1,79 @@
+"""What is added to a docker command line, and where."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from devplug import DeviceNode, Edits
+from devplug.engine.records import to_json
+from devplug.launch.docker_command import DockerCommand
+from devplug.model.errors import Refusal
+
+
+@pytest.fixture(autouse=True)
+def no_docker_host(monkeypatch):
+    monkeypatch.delenv("DOCKER_HOST", raising=False)
+
+
+def rewritten(line, **edits):
+    as_sent = json.loads(json.dumps(Edits(**edits), default=to_json))
+    return DockerCommand.recognise(line.split()).with_edits("id", as_sent, "/d.sock")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "docker run | IMAGE --rm -e x",
+        "docker run -it --rm -e A=b --name run | IMAGE",
+        "docker run -itv /a:/b -eA -p=80 --init=true --cpus=2 | IMAGE",
+        "/usr/bin/docker -D --log-level warn container create -d=true | -- IMAGE",
+    ],
+)
+def test_flags_go_just_before_the_image(line):
+    before, after = (part.split() for part in line.split("|"))
+    added = ["--label=devplug.allocation=id", "--env=DEVPLUG_REQUEST="]
+    assert rewritten(line.replace("|", "")) == [
+        before[0],
+        "--host=unix:///d.sock",
+        *before[1:],
+        *added,
+        *after,
+    ]
+
+
+@pytest.mark.parametrize("line", ["docker compose run x", "docker exec run", "echo docker run"])
+def test_other_commands_are_not_docker_run(line):
+    assert DockerCommand.recognise(line.split()) is None
+
+
+@pytest.mark.parametrize(
+    ("line", "edits", "message"),
+    [
+        ("docker run x", {"nodes": [DeviceNode("/dev/bsg/0:0")]}, "colon in /dev/bsg/0:0"),
+        ("docker run --runtime kata x", {"runtime": "nvidia"}, "need --runtime nvidia, not kata"),
+        ("docker -H ssh://far run x", {}, "not ssh://far"),
+        ("docker --context far run x", {}, "leave --context out"),
+    ],
+)
+def test_what_cannot_be_added_is_refused(line, edits, message):
+    with pytest.raises(Refusal, match=message):
+        rewritten(line, **edits)
+
+
+@pytest.mark.parametrize(
+    ("module", "heavy"),
+    [
+        ("devplug_runtime", {"json", "socket", "typing", "devplug"}),
+        ("devplug_runtime.verbs, devplug_runtime.client", {"typing", "devplug"}),
+        ("devplug.cli.run", {"asyncio", "grpc", "msgspec", "rich", "yaml"}),
+        ("devplug.cli.serve, devplug.targets.docker.target", {"grpc"}),
+    ],
+)
+def test_what_a_launch_does_not_import(module, heavy):
+    script = f"import sys; old = set(sys.modules); import {module}; print(*set(sys.modules) - old)"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert heavy.isdisjoint(done.stdout.split())

@@ -1,0 +1,300 @@
+"""The Docker target's queue, ledger and socket, with plain processes. No Docker answers here."""
+
+import json
+import os
+import signal
+import socket
+import stat
+import subprocess
+import sys
+
+import pytest
+from docker_rig import BOARD, NIC, DockerRig
+from processes import wait
+
+from devplug_runtime import client
+
+HOLD = ("--", "sh", "-c", "echo $DEVPLUG_IDS_EXAMPLE_COM_BOARD; read line")
+
+
+@pytest.fixture
+def rig(tmp_path):
+    rig = DockerRig(tmp_path, engine=tmp_path / "no-docker")
+    yield rig
+    rig.close()
+
+
+def hold(rig, count=1, *flags):
+    return rig.start("run", "--request", f"{BOARD}={count}", *flags, *HOLD)
+
+
+def granted(process):
+    return process.stdout.readline().strip()
+
+
+def queued(rig, count=1, *flags):
+    process = hold(rig, count, "--wait", *flags)
+    assert "waiting at place" in process.stderr.readline()
+    return process
+
+
+def test_a_process_has_its_devices_until_it_ends(rig):
+    rig.boards(3)
+    rig.write("rig-edits", {"env": {"CARD": "a, b: $c"}, "runtime": "ignored"})
+    rig.serve()
+    script = 'echo "$CARD|$DEVPLUG_NODES"; read line; exit 7'
+    process = rig.start("run", "--request", f"{BOARD}=2", "--", "sh", "-c", script)
+    assert granted(process) == "a, b: $c|/dev/b0:/dev/b1"
+    assert granted(hold(rig)) == "b2"
+    assert wait(lambda: rig.events("assigned"))[0]["owner"].endswith(f"/{process.pid}")
+    assert "until the process ends" in rig.devplug("status").stdout
+    assert rig.events("allocate")[0]["accepts"] == ["env"]
+    process.stdin.close()
+    wait(lambda: rig.held() == ["b2"])  # before its parent has reaped it
+    assert (process.wait(), rig.events("release")[0]["ids"]) == (7, ["b0", "b1"])
+
+
+def test_a_command_that_asks_for_nothing_needs_no_daemon(rig):
+    done = rig.devplug("run", "--request", f"{BOARD}=0", "sh", "-c", "yes | head -1; env")
+    assert (done.stdout[:2], done.stderr, "DEVPLUG_ALLOCATION" in done.stdout) == ("y\n", "", False)
+
+
+def test_first_come_first_served_and_nothing_overtakes(rig):
+    rig.boards(2, nics=1)
+    rig.serve()
+    holder = hold(rig)
+    assert granted(holder) == "b0"
+    large, small = queued(rig, 2), queued(rig)
+    assert [one["requests"] for one in rig.status()["queue"]] == [{BOARD: 2}, {BOARD: 1}]
+    assert "2 earlier in the queue; add --wait" in hold(rig).stderr.read()
+    assert rig.devplug("run", "--request", NIC, "true").returncode == 0
+    holder.kill()
+    assert granted(large) == "b0,b1"
+    assert "place 1 in the queue" in small.stderr.readline()
+    large.kill()
+    assert granted(small) == "b0"
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_holders_and_the_queues_order_survive_a_restart(rig, number):
+    rig.boards(1)
+    rig.serve()
+    holder = hold(rig)
+    assert granted(holder) == "b0"
+    waiters = [queued(rig) for _ in range(3)]
+    waiters[0].send_signal(signal.SIGSTOP)  # the first is the last to come back
+    rig.daemon.end(number)
+    rig.serve()
+    assert "place 3" in waiters[2].stderr.readline()
+    assert (rig.held(), rig.events("release")) == (["b0"], [])
+    waiters[0].send_signal(signal.SIGCONT)
+    for waiter in waiters:
+        holder.kill()
+        assert granted(waiter) == "b0"
+        holder = waiter
+
+
+def test_a_waiter_that_leaves_or_times_out_frees_its_place(rig):
+    rig.boards(2)
+    rig.serve()
+    granted(hold(rig))
+    leaver, patient = queued(rig, 2), queued(rig)
+    leaver.send_signal(signal.SIGINT)
+    assert (leaver.wait(), granted(patient)) == (-signal.SIGINT, "b1")
+    late = hold(rig, 1, "--timeout", "0.2")
+    assert (late.wait(), "not free within 0.2 s" in late.stderr.read()) == (1, True)
+    wait(lambda: rig.status()["queue"] == [])
+
+
+def test_a_request_for_broken_devices_waits_without_blocking_others(rig):
+    rig.write("devices", {BOARD: {"b0": {}, "b1": {"healthy": False}}, NIC: {}})
+    rig.serve()
+    both = queued(rig, 2)
+    assert rig.devplug("run", "--request", BOARD, "true").returncode == 0
+    rig.boards(2)
+    assert granted(both) == "b0,b1"
+
+
+@pytest.mark.parametrize(
+    ("request_text", "status", "message"),
+    [
+        (f"{BOARD}=3", 1, "can never be had: this host has 2"),
+        ("example.com/bord=1", 1, "did you mean 'example.com/board'?"),
+        (f"{BOARD}=-1", 2, "expected RESOURCE=COUNT"),
+        (f"{BOARD}=1,{BOARD}=1", 2, "twice"),
+    ],
+)
+def test_what_can_never_be_met_fails_at_once(rig, request_text, status, message):
+    rig.boards(2)
+    rig.serve()
+    done = rig.devplug("run", "--wait", "--request", request_text, "true")
+    assert (done.returncode, message in done.stderr) == (status, True), done.stderr
+
+
+def test_several_resources_come_from_one_numa_node(rig):
+    boards = {f"b{n}": {"numa": node} for n, node in enumerate([0, 0, 1, 1])}
+    rig.write("devices", {BOARD: boards, NIC: {"n0": {"numa": 1}, "n1": {"numa": 2}}})
+    rig.serve()
+    assert granted(hold(rig, 2, "--request", NIC)) == "b2,b3"
+    assert granted(hold(rig, 2, "--request", NIC)) == "b0,b1"  # across nodes, as it must
+    assert [one["ids"] for one in rig.events("allocate")][1::2] == [["n0"], ["n1"]]
+
+
+@pytest.mark.parametrize("fault", ["other-allocate-fails", "other-pre_start-fails", "conflict"])
+def test_all_or_nothing(rig, fault):
+    rig.boards(1, nics=1)
+    rig.write(fault)
+    if fault == "conflict":
+        for name in ("rig", "other"):
+            rig.write(f"{name}-edits", {"env": {"A": name}})
+    rig.serve()
+    done = rig.devplug("run", "--request", f"{BOARD},{NIC}", "echo", "ran")
+    message = "'rig' and 'other'" if fault == "conflict" else "the firmware is asleep"
+    assert (done.returncode, done.stdout, message in done.stderr) == (1, "", True)
+    wait(lambda: not rig.held())
+    assert len(rig.events("allocate")) == len(rig.events("release")) == 2
+
+
+def test_a_failed_release_holds_the_device_back_and_is_retried(rig):
+    rig.boards(1)
+    rig.write("rig-release-fails")
+    rig.serve()
+    rig.devplug("run", "--request", BOARD, "true")
+    waiter = queued(rig)
+    wait(lambda: len(rig.events("release")) > 1)
+    assert len(rig.events("allocate")) == 1
+    (rig.directory / "rig-release-fails").unlink()
+    assert granted(waiter) == "b0"
+
+
+def test_a_hung_hook_has_a_deadline_and_holds_up_no_other_plugin(rig):
+    rig.boards(1, nics=1)
+    rig.write("rig-allocate-hangs")
+    rig.serve("--hook-timeout", "3")
+    stuck = hold(rig)
+    wait(lambda: rig.events("allocate"))
+    assert (rig.devplug("run", "--request", NIC, "true").returncode, stuck.poll()) == (0, None)
+    assert "did not return within 3 s" in stuck.stderr.read()
+    (rig.directory / "rig-allocate-hangs").unlink()
+    wait(lambda: not rig.held())
+
+
+@pytest.mark.parametrize(("hook", "calls"), [("other-allocate", 4), ("other-pre_start", 2)])
+def test_a_launch_goes_on_after_a_crash_and_a_finished_allocate_is_not_repeated(rig, hook, calls):
+    rig.boards(1, nics=1)
+    rig.write(f"{hook}-hangs")
+    rig.serve()
+    process = hold(rig, 1, "--request", NIC, "--wait")
+    wait(lambda: len(rig.events(hook.partition("-")[2])) == 2)
+    rig.daemon.end(signal.SIGKILL)
+    (rig.directory / f"{hook}-hangs").unlink()
+    rig.serve()
+    assert granted(process) == "b0"
+    assert (len(rig.events("allocate")), len(rig.events("release"))) == (calls, calls - 2)
+
+
+def test_more_than_a_hundred_allocations_are_each_released_as_recorded(rig):
+    rig.boards(120)
+    rig.serve()
+    script = (
+        "import sys; from devplug_runtime import client\n"
+        "for n in range(120): client.ask(sys.argv[1], "
+        f"dict(do='allocate', id=f'{{n:012}}', route='process', requests={{{BOARD!r}: 1}}))"
+    )
+    subprocess.run([sys.executable, "-c", script, rig.socket], check=True)
+    wait(lambda: not rig.held())
+    made, ended = (
+        [(one["id"], one["ids"]) for one in rig.events(hook)] for hook in ("allocate", "release")
+    )
+    assert (len(made), sorted(made)) == (120, sorted(ended))
+
+
+def test_dry_run_holds_nothing_and_calls_no_hook(rig):
+    rig.boards(1)
+    rig.serve()
+    done = rig.devplug(
+        "run", "--dry-run", "--request", BOARD, "docker", "run", "--rm", "img", "a b"
+    )
+    assert " --rm --label=devplug.allocation=" in done.stdout
+    assert done.stdout.endswith("=b0 img 'a b'\n")
+    assert "--device=/dev/b0:/dev/b0:rw" in done.stdout
+    assert "rig's allocate was not called" in done.stderr
+    assert rig.held() == rig.events("allocate") == []
+
+
+def test_without_docker_a_containers_allocation_is_never_released(rig):
+    rig.boards(2)
+    rig.serve()
+    (fake := rig.directory / "docker").symlink_to("/bin/true")
+    rig.devplug("run", "--request", BOARD, fake, "run", "img")
+    rig.daemon.end()
+    rig.serve()
+    rig.devplug("run", "--request", BOARD, "sleep", "3")  # past the grace of a dead launch
+    wait(lambda: rig.held() == ["b0"])
+    assert (
+        "Docker does not answer"
+        in rig.devplug("release", rig.status()["allocations"][0]["id"]).stderr
+    )
+
+
+def as_user(uid, gid, work):
+    reader, writer = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.setgroups([])
+            os.setgid(gid)
+            os.setuid(uid)
+            work()
+        except client.Refused as error:
+            os.write(writer, str(error).encode())
+        finally:
+            os._exit(0)
+    os.close(writer)
+    os.waitpid(pid, 0)
+    with open(reader) as said:
+        return said.read()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="acts as other users")
+def test_the_caller_is_known_from_the_kernel(rig):
+    rig.boards(1)
+    rig.serve("--group", "4242")
+    assert (stat.S_IMODE(os.stat(rig.socket).st_mode), os.stat(rig.socket).st_gid) == (0o660, 4242)
+    granted(hold(rig))
+    key = rig.status()["allocations"][0]["id"]
+    terms = {"do": "allocate", "requests": {BOARD: 1}, "id": key}
+
+    def said(question, gid=4242):
+        return as_user(4000, gid, lambda: client.ask(rig.socket, question))
+
+    assert "join the daemon's --group" in said({"do": "status"}, gid=1)
+    assert said({"do": "status"}) == ""
+    assert "only that user or root" in said({"do": "release", "id": key, "force": True})
+    assert "is in use" in said(terms | {"route": "process"})
+    assert "only root" in said(terms | {"route": "runtime"})
+    assert "unknown field" in said(terms | {"route": "process", "nodes": ["/dev/sda"]})
+    assert rig.held() == ["b0"]
+
+
+def test_release_by_hand(rig):
+    rig.boards(1)
+    rig.serve()
+    granted(hold(rig))
+    key = rig.status()["allocations"][0]["id"]
+    assert "is running; end that first" in rig.devplug("release", key).stderr
+    assert rig.devplug("release", "--force", key).returncode == 0
+    wait(lambda: not rig.held())
+    assert "no allocation or container" in rig.devplug("release", key).stderr
+
+
+def test_nonsense_on_the_socket_and_a_second_daemon(rig):
+    rig.boards(1)
+    rig.serve()
+    for line in (b"\xff\n", b"[]\n", b"[" * 9000 + b"\n", b"x" * 20_000, b'{"do": "allocate"}\n'):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(rig.socket)
+            connection.sendall(line)
+            assert "error" in json.loads(connection.makefile().readline())
+    second = rig.devplug("serve", "--target", "docker", "--config", "examples/usb.yaml")
+    assert (second.returncode, "another devplug serves" in second.stderr) == (2, True)
+    assert (rig.held(), rig.daemon.end(), "Traceback" in rig.daemon.log) == ([], 0, False)
