@@ -79,7 +79,7 @@ def test_every_edit_arrives_with_its_odd_characters(host, route, tmp_path, mknod
         "No such device or address",
         "Operation not permitted",
     ]
-    assert docker("exec", "-e", "ODD=own", key, "printenv", "ODD") == "own"
+    assert docker("exec", "-e", "ODD=own", key, "sh", "-c", "echo $ODD") == "own"
     assert (odd / "new").exists()
     bundle = Path("/run/containerd/io.containerd.runtime.v2.task/moby", key, "config.json")
     assert json.loads(bundle.read_text())["annotations"]["example.com/k"] == "v, w"
@@ -210,7 +210,7 @@ def test_the_runtimes_allocation_lasts_one_run(host):
     host.serve()
     docker("run", "-d", "--name", "one", *BY_RUNTIME, *SLEEP)
     docker("restart", "one")
-    assert docker("exec", "one", "printenv", "DEVPLUG_IDS_EXAMPLE_COM_BOARD") == "b0"
+    assert docker("exec", "one", "sh", "-c", "echo $DEVPLUG_IDS_EXAMPLE_COM_BOARD") == "b0"
     assert (len(host.events("allocate")), len(host.events("release"))) == (2, 1)
     assert "0 free; start it again later" in launch(host, "runtime", "--rm", IMAGE, "true").stderr
     host.daemon.end(signal.SIGKILL)

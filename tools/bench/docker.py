@@ -91,9 +91,7 @@ def _hand_overs() -> None:
                 subprocess.run(["docker", "rm", holder], check=True, capture_output=True)
                 times.append((int(waiter.stdout.read()) - int(events.stdout.readline())) / 1e6)
         events.terminate()
-    print(
-        f"removal to the waiter's start: {statistics.median(times):.0f} ms, at most {max(times):.0f}"
-    )
+    print(f"removal to next start: {statistics.median(times):.0f} ms, at most {max(times):.0f}")
 
 
 def _allocations() -> None:
