@@ -10,6 +10,7 @@ import sys
 
 import pytest
 from docker_rig import BOARD, NIC, DockerRig
+from machines import EXAMPLES
 from processes import wait
 
 from devplug_runtime import client
@@ -295,6 +296,28 @@ def test_nonsense_on_the_socket_and_a_second_daemon(rig):
             connection.connect(rig.socket)
             connection.sendall(line)
             assert "error" in json.loads(connection.makefile().readline())
-    second = rig.devplug("serve", "--target", "docker", "--config", "examples/usb.yaml")
+    second = rig.devplug("serve", "--target", "docker", "--config", EXAMPLES / "usb.yaml")
     assert (second.returncode, "another devplug serves" in second.stderr) == (2, True)
     assert (rig.held(), rig.daemon.end(), "Traceback" in rig.daemon.log) == ([], 0, False)
+
+
+def test_a_held_device_is_not_given_again_under_another_name(rig):
+    rig.boards(1)
+    rig.serve()
+    holder = hold(rig)
+    assert granted(holder) == "b0"
+    rig.write("devices", {NIC: {"b0": {}}})
+    wait(lambda: any(one["devices"] for one in rig.status()["pools"] if one["resource"] == NIC))
+    waiter = rig.start("run", "--wait", "--request", NIC, "true")
+    assert f"held under another name, in {BOARD}" in waiter.stderr.readline()
+    holder.kill()
+    assert waiter.wait(30) == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may ask as the runtime")
+def test_a_bundle_that_the_daemon_cannot_see_is_refused(rig):
+    rig.boards(1)
+    rig.serve()
+    terms = {"id": "0" * 12, "route": "runtime", "requests": {BOARD: 1}, "bundle": "/absent"}
+    with pytest.raises(client.Refused, match="cannot see /absent"):
+        client.ask(rig.socket, {"do": "allocate", "container": "c"} | terms)

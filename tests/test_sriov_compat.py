@@ -88,7 +88,7 @@ def test_a_pool_that_upstream_drops_is_dropped(caplog, selectors):
         ([VFS | {"selectors": {"isRdma": True, "vdpaType": "vhost"}}], "exclude each other"),
         ([VFS | {"deviceType": "auxNetDevice"}], 'needs "auxTypes": ["sf"]'),
         ([VFS | {"resourcePrefix": "3com.com"}], "change resourcePrefix"),
-        ('{"resourceList": [\n{"a": 1,}]}', "node1:2: not valid JSON at column 9"),
+        ('{"resourceList": [\n{"a" 1}]}', "node1:2: not valid JSON at column 6"),
         ('{"a":' + "[" * 100_000, "nesting"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",

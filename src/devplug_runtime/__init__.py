@@ -1,13 +1,16 @@
 """devplug-runtime: an OCI runtime that gives a container its devices, then hands over to runc.
 
 It runs several times for every container, so it lives outside `devplug` and imports the rest of
-itself only for a container that has asked for something.
+itself only to create, or exec in, a container that has asked for something.
 """
 
+import marshal
 import os
 import sys
 
 SOCKET = "/run/devplug/devplug.sock"
+# In the bundle, which is containerd's working directory for every call. JSON would cost 10 ms.
+NOTES = "devplug.notes"
 
 _GLOBAL_FLAGS_WITH_VALUE = ("root", "log", "log-format", "criu", "rootless")
 
@@ -25,11 +28,6 @@ class Call:
         while at < len(arguments) and arguments[at].startswith("-"):
             at += 2 if arguments[at].lstrip("-") in _GLOBAL_FLAGS_WITH_VALUE else 1
         self.verb = arguments[at] if at < len(arguments) else ""
-        # Only `kill` and `exec` may have words after the ID, so look for the one that is known.
-        self.notes_dir = os.path.join(os.path.dirname(self.socket), "containers")
-        words = [word for word in arguments[at + 1 :] if word.isalnum()]
-        known = (word for word in words if os.path.exists(f"{self.notes_dir}/{word}"))
-        self.container = arguments[-1] if self.verb in ("create", "run") else next(known, "")
 
     def flag(self, *names: str) -> str:
         for word, following in zip(self.arguments, [*self.arguments[1:], ""], strict=True):
@@ -42,13 +40,27 @@ class Call:
 def main() -> None:
     call = Call(sys.argv[1:])
     try:
-        if call.container and (call.verb not in ("create", "run") or _may_ask(call)):
-            from devplug_runtime import verbs
+        if call.verb in ("create", "run") and _may_ask(call):
+            from devplug_runtime.verbs import create
 
-            verbs.handle(call)
+            create(call)
+        elif os.path.exists(NOTES):
+            _follow_notes(call)
         os.execvp(call.runtime[0], [*call.runtime, *call.arguments])
     except (OSError, ValueError) as error:
         _fail(call, str(error))
+
+
+def _follow_notes(call: Call) -> None:
+    """`delete` needs nothing more: the daemon takes the bundle's removal for the end of the run."""
+    with open(NOTES, "rb") as file:
+        container, runtime, env, before = marshal.load(file)
+    if container in call.arguments:
+        call.runtime = runtime
+        if call.verb == "exec":
+            from devplug_runtime.verbs import patch_exec
+
+            patch_exec(call, env, before)
 
 
 def _may_ask(call: Call) -> bool:

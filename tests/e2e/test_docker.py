@@ -192,7 +192,8 @@ def test_nothing_is_released_while_dockerd_is_away(host):
     assert host.devplug("run", "--request", BOARD, "sleep", "3").returncode == 0
     control_dockerd("start")
     until(lambda: host.status()["ready"] and host.held() == ["b0"])
-    assert "can still reach those devices" in host.devplug("release", "kept").stderr
+    assert "kept still exists" in host.devplug("release", "kept").stderr
+    assert "can still reach those devices" in host.devplug("release", "--force", "kept").stderr
 
 
 def test_a_container_outside_devplug_makes_its_device_busy(host):
@@ -203,6 +204,29 @@ def test_a_container_outside_devplug_makes_its_device_busy(host):
     assert "in use by the container stranger" in host.devplug("status").stdout
     docker("kill", "stranger")
     assert host.run("--rm", IMAGE, "true", count=2).returncode == 0
+
+    Path("/dev/rack").mkdir()
+    os.rename("/dev/b0", "/dev/rack/0")
+    os.symlink("rack/0", "/dev/b0")
+    docker("run", "-d", "--name", "greedy", "--device", "/dev/rack", *SLEEP)
+    until(lambda: "in use by the container greedy" in host.devplug("status").stdout)
+
+
+def test_a_restart_policy_does_not_lose_the_device_to_a_waiter(host):
+    host.boards(1)
+    host.serve()
+    docker("run", "-d", "--name", "service", "--restart", "always", *BY_RUNTIME, *SLEEP)
+    waiter = host.start("run", "--wait", "--request", BOARD, "true")
+    assert "waiting" in waiter.stderr.readline()
+    os.kill(int(docker("inspect", "-f", "{{.State.Pid}}", "service")), signal.SIGKILL)
+    until(
+        lambda: (
+            docker("inspect", "-f", "{{.RestartCount}} {{.State.Status}}", "service") == "1 running"
+        )
+    )
+    assert (waiter.poll(), len(host.events("allocate"))) == (None, 2)
+    docker("stop", "service")
+    assert waiter.wait(30) == 0
 
 
 def test_the_runtimes_allocation_lasts_one_run(host):

@@ -6,7 +6,7 @@ from devplug.daemon.logs import printable
 
 @click.command("release")
 @click.argument("allocation")
-@click.option("--force", is_flag=True, help="Even if its container or process is running.")
+@click.option("--force", is_flag=True, help="Even if its container or process is still there.")
 @daemon_socket.option
 def command(allocation: str, force: bool, socket: str) -> None:
     """End an allocation of the Docker target, named by its ID or its container."""

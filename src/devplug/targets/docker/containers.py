@@ -38,11 +38,20 @@ class Containers:
         self.all: dict[str, Container] = {}
         self.listed_at: float | None = None  # when `all` was asked for; None while Docker is away
         self.uses: dict[str, set[str]] = {}  # by container: device paths, CDI names and GPU IDs
-        self.runtimes: dict[str, list[str]] = {}  # each one's command
+        self._runtimes: dict[str, list[str]] = {}  # each one's command
         self.tried = asyncio.Event()
         self.stale = asyncio.Event()
         self._api, self._runtime = api, runtime
         self._changed, self._destroyed = changed, destroyed
+
+    async def runtime(self, name: str) -> list[str] | None:
+        if name not in self._runtimes:  # Docker may have reloaded its config
+            with contextlib.suppress(Unreachable):
+                await self._read_runtimes()
+        return self._runtimes.get(name)
+
+    async def _read_runtimes(self) -> None:
+        self._runtimes = _runtimes(await self._api.get("/info") or {})
 
     async def follow(self) -> None:
         delays = back_off(0.05, 2)
@@ -72,7 +81,7 @@ class Containers:
 
             listening = self._runtime.tasks.spawn(listen())
             try:
-                self.runtimes = _runtimes(await self._api.get("/info") or {})
+                await self._read_runtimes()
                 while not listening.done():
                     await self._list()
                     await woken(self.stale, 60)
@@ -105,11 +114,12 @@ def _container(listed: dict[str, Any]) -> Container:
 def _uses(inspected: dict[str, Any]) -> set[str]:
     host = inspected.get("HostConfig") or {}
     paths = [device["PathOnHost"] for device in host.get("Devices") or ()]
+    directories = [f"{os.path.realpath(path)}/" for path in paths if os.path.isdir(path)]
     paths += (
         one["Source"] for one in inspected.get("Mounts") or () if one["Source"].startswith("/dev/")
     )
     named = (name for one in host.get("DeviceRequests") or () for name in one["DeviceIDs"] or ())
-    return {*map(os.path.realpath, paths), *named}
+    return {*map(os.path.realpath, paths), *directories, *named}
 
 
 def _runtimes(info: dict[str, Any]) -> dict[str, list[str]]:

@@ -60,7 +60,7 @@ class Grants:
         """The last steps, which bear repeating for a client that asks again after a crash."""
         if (edits := lease.edits) is None:
             raise Refusal("the allocation was left half-made")
-        runtime = self._runtime(edits, lease.terms)
+        runtime = await self._runtime(edits, lease.terms)
         for volume in edits.volumes:
             await self._api.create_volume(volume.name, volume.driver)
         for allocator, record in lease.parts:
@@ -79,11 +79,11 @@ class Grants:
         combined = _combine(terms, chosen, edits)
         return {"edits": combined, "engine": str(self._api.socket), "partial": partial}
 
-    def _runtime(self, edits: Edits, terms: Terms) -> list[str]:
+    async def _runtime(self, edits: Edits, terms: Terms) -> list[str]:
         """The command that devplug-runtime hands over to; empty for its default."""
         if terms.route != "runtime" or not edits.runtime:
             return []
-        if (command := self._containers.runtimes.get(edits.runtime)) is None:
+        if (command := await self._containers.runtime(edits.runtime)) is None:
             raise Refusal(f"the plugin needs the runtime {edits.runtime}; add it to daemon.json")
         return [] if command[0].endswith("devplug-runtime") else command
 

@@ -2,7 +2,7 @@
 
 - run: its container is removed, or its client has died and Docker shows no container for it.
 - process: the process ends.
-- runtime: the runtime deletes the container, or containerd has removed its bundle.
+- runtime: containerd has removed its bundle, and Docker is not about to restart the container.
 """
 
 import asyncio
@@ -98,7 +98,10 @@ class Owners:
             pid, gone = str(caller.pid), not caller.alive
             owner: Owner | None = Owner(kind="process", id=pid, namespace=caller.user, name=pid)
         elif terms.route == "runtime":
-            owner, gone = self._container(lease, ""), not os.path.isdir(terms.bundle)
+            owner, containers = self._container(lease, ""), self._containers
+            # Docker tries a restart only once, so the devices must not go to a waiter in between.
+            restarts = owner and containers.listed_at and containers.all[owner.id].running
+            gone = not restarts and _is_removed(terms.bundle)
         else:
             owner = self._container(lease, caller.user)
             absent = owner is None and self._containers.listed_at is not None
@@ -152,3 +155,11 @@ class Owners:
         for key in self._pidfds.keys() - kept:
             asyncio.get_running_loop().remove_reader(self._pidfds[key])
             os.close(self._pidfds.pop(key))
+
+
+def _is_removed(path: str) -> bool:
+    try:
+        os.stat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False

@@ -60,7 +60,7 @@ class Queue:
         self._saved = list(self.waiters)
 
     async def wait(
-        self, terms: Terms, caller: Caller, tell: Callable[[dict[str, Any]], None]
+        self, terms: Terms, caller: Caller, tell: Callable[[dict[str, Any]], None], *, first: bool
     ) -> dict[str, Any]:
         waiter = self.waiters.get(terms.id)
         if terms.id in self.in_flight or (
@@ -72,6 +72,8 @@ class Queue:
             if len(self.waiters) >= MAX_WAITING:
                 raise Refusal(f"{MAX_WAITING} requests are waiting already; try again later")
             waiter = self.waiters[terms.id] = Waiter(Ticket(terms, caller, time.time()))
+        if first:
+            self.waiters = {terms.id: waiter} | self.waiters
         waiter.answer, waiter.tell = asyncio.Future(), tell
         self.wake.set()
         try:
@@ -107,7 +109,7 @@ class Queue:
                     self._start(waiter, waiter.answer)
                 making.update(terms.requests)
                 continue
-            why = _why(terms, short, place)
+            why = _why(terms, short, place, offers)
             if not terms.wait and age >= self._settings.release_grace:
                 cure = "add --wait to queue" if terms.route != "runtime" else "start it again later"
                 waiter.answer.set_exception(Refusal(f"{why}; {cure}, or see devplug status"))
@@ -155,6 +157,11 @@ def _working(offer: Offer) -> int:
     return sum(device.healthy for device in offer.pool.by_id.values())
 
 
-def _why(terms: Terms, short: dict[str, int], place: int) -> str:
-    needs = (f"{terms.requests[one]} of {one} needed, {free} free" for one, free in short.items())
+def _why(terms: Terms, short: dict[str, int], place: int, offers: dict[str, Offer]) -> str:
+    needs = []
+    for resource, free in short.items():
+        offer = offers[resource]
+        trouble = next(filter(None, map(offer.trouble, offer.pool.devices)), "")
+        aside = f" (not available: {trouble})" * bool(trouble)
+        needs.append(f"{terms.requests[resource]} of {resource} needed, {free} free{aside}")
     return "; ".join(needs) or f"{place - 1} earlier in the queue"

@@ -3,11 +3,12 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from devplug.engine.core import Engine
 from devplug.engine.offers import Offer
 from devplug.engine.preference import prefer
+from devplug.engine.records import Record
 from devplug.model.allocations import Request
 from devplug.model.devices import Device, Pool
 from devplug.model.errors import Refusal, suggest
@@ -34,15 +35,40 @@ class Supply:
             for used in self._containers.uses.get(one.id, ())
         }
         busy = _busy(offer.pool, users) if users else {}
-        return dataclasses.replace(offer, withheld={**busy, **offer.withheld})
+        renamed = self._held_under_other_names(offer.pool)
+        return dataclasses.replace(offer, withheld={**busy, **renamed, **offer.withheld})
+
+    def _records(self) -> Iterator[Record]:
+        for runner in self._engine.runners.values():
+            yield from runner.allocator.ledger.records()
+
+    def _held_under_other_names(self, pool: Pool) -> dict[str, str]:
+        """After a config edit, or in two resources, one device has two IDs. They are taken for
+        one if all the nodes of either are among the other's."""
+        others = [
+            (signs, record.allocation.resource)
+            for record in self._records()
+            for device in record.allocation.devices
+            if (record.allocation.resource != pool.resource or device.ids[0] not in pool.by_id)
+            and (signs := _signs(device))
+        ]
+        if not others:
+            return {}
+        own = {device.id: _signs(device) for device in pool.devices}
+        alike = Counter(own.values())
+        return {
+            key: f"held under another name, in {resource}"
+            for key, mine in own.items()
+            for theirs, resource in others
+            if mine and alike[mine] == 1 and (mine <= theirs or theirs <= mine)
+        }
 
     def free(self, offer: Offer) -> list[str]:
         """A device stays taken until its release has succeeded."""
         resource = offer.pool.resource
         taken = {
             key
-            for runner in self._engine.runners.values()
-            for record in runner.allocator.ledger.records()
+            for record in self._records()
             if record.allocation.resource == resource
             for key in record.allocation.ids
         }
@@ -90,18 +116,21 @@ def _on_one_node(asks: list[Request]) -> list[Request]:
     return min(enough, key=lambda one: sum(len(ask.available) for ask in one), default=asks)
 
 
+def _signs(device: Device) -> frozenset[str]:
+    """How a use of it shows. A shared device has none: one more user takes nothing away."""
+    paths = (os.path.realpath(node.host_path) for node in device.edits.nodes)
+    return frozenset(() if device.replica_ids else (*paths, *device.edits.cdi))
+
+
 def _busy(pool: Pool, users: Mapping[str, str]) -> dict[str, str]:
     """A node that several devices have, such as a control node, says nothing of any one."""
-
-    def signs(device: Device) -> set[str]:
-        paths = (os.path.realpath(node.host_path) for node in device.edits.nodes)
-        return {device.id, *paths, *device.edits.cdi}
-
-    unshared = {device.id: signs(device) for device in pool.devices if not device.replica_ids}
-    counts = Counter(sign for own in unshared.values() for sign in own)
+    signs = {one.id: {one.id, *_signs(one)} for one in pool.devices if not one.replica_ids}
+    counts = Counter(sign for own in signs.values() for sign in own)
+    directories = [used for used in users if used.endswith("/")]
     return {
-        key: f"in use by the container {users[sign]}, outside devplug"
-        for key, own in unshared.items()
+        key: f"in use by the container {users[used]}, outside devplug"
+        for key, own in signs.items()
         for sign in own
-        if counts[sign] == 1 and sign in users
+        for used in (sign, *(one for one in directories if sign.startswith(one)))
+        if counts[sign] == 1 and used in users
     }

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+import os
 import re
 import time
 from collections.abc import Callable
@@ -24,6 +26,8 @@ from devplug.targets.docker.queue import Queue
 from devplug.targets.docker.server import Message
 from devplug.targets.docker.settings import DockerSettings
 from devplug.targets.docker.supply import Supply
+
+log = logging.getLogger("devplug")
 
 _MAX_RESOURCES = 16
 _LASTS = {
@@ -100,6 +104,8 @@ class DockerTarget:
 
     async def _run_queue(self) -> None:
         await self._started()
+        for resource in self._settings.runtime_limits.keys() - self._engine.resources.keys():
+            log.warning("--runtime-limit names %s, which no plugin offers now", resource)
         await self._queue.run()
 
     async def _started(self) -> None:
@@ -126,6 +132,7 @@ class DockerTarget:
         terms = self._terms(question, caller)
         if terms.dry_run:
             return await self._preview(terms)
+        renewed = False
         for key, lease in leases.held(self._engine).items():
             if key == terms.id and lease.caller != caller:
                 raise Refusal(f"the ID {key} is in use")
@@ -133,7 +140,8 @@ class DockerTarget:
                 return await self._grants.deliver(lease)
             if key == terms.id or (terms.container and lease.terms.container == terms.container):
                 self._owners.end(lease)  # half-made, or of that container's previous run
-        return await self._queue.wait(terms, caller, tell)
+                renewed = True  # it has had its turn
+        return await self._queue.wait(terms, caller, tell, first=renewed)
 
     def _terms(self, question: Message, caller: Caller) -> Terms:
         try:
@@ -152,6 +160,8 @@ class DockerTarget:
             return msgspec.structs.replace(terms, container="", bundle="")
         if caller.uid != 0 or terms.wait:
             raise Refusal("only root may ask as the runtime, and it cannot wait")
+        if not os.path.isdir(terms.bundle):  # its end could not be seen either
+            raise Refusal(f"the daemon cannot see {terms.bundle}; run it on the host itself")
         if terms.from_env and not self._settings.env_requests:
             raise Refusal("DEVPLUG_REQUEST is turned off here; use the annotation devplug.request")
         for resource, count in terms.requests.items():
@@ -195,6 +205,6 @@ class DockerTarget:
         if lease.terms.route == "run" and self._containers.listed_at is None:
             return "Docker does not answer, and its container may be running"
         container = self._containers.all.get(lease.container)
-        if container and container.running:
-            return f"the container {container.name} is running"
+        if container:  # even a stopped one can start again
+            return f"the container {container.name} still exists"
         return f"the process {lease.caller.pid} is running" if lease.caller.alive else ""
