@@ -193,6 +193,8 @@ def test_a_message_cannot_forge_a_log_line(kubelet, moody, tmp_path, form):
 
 def test_status_shows_health_and_owners(kubelet, moody):
     daemon = moody()
+    with socket.socket(socket.AF_UNIX) as dead:  # left by a Docker target that was killed
+        dead.bind(daemon.env["DEVPLUG_SOCKET"])
     pod = kubelet.admit({"a.b/c": 1})
     wait(lambda: daemon.status()["allocations"][0]["owner"])
     rows = [line.split() for line in run("status", env=daemon.env).stdout.splitlines()]

@@ -1,7 +1,8 @@
-import contextlib
 import json
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from socket import AF_UNIX
 from socket import socket as Socket
@@ -23,13 +24,21 @@ def command(kubelet_dir: str | None, state_dir: str | None, socket: str, output:
     """Show the pools, health and owners of this machine's daemons. Exits 1 unless all are ready."""
     plugin_dir = defaults.path("kubelet_dir", kubelet_dir) / "device-plugins"
     directories = defaults.status_dirs(plugin_dir, defaults.path("state_dir", state_dir))
-    answers = []
-    if on_docker := os.path.exists(socket):
-        answers.append(daemon_socket.ask(socket, {"do": "status"}, timeout=10))
-    for directory in set(directories):
-        with contextlib.suppress(*[Refusal] * on_docker):  # a member of the group is not root
-            answers += map(_ask, _sockets(directory))
-    if not (daemons := sorted(filter(None, answers), key=lambda daemon: daemon["pid"])):
+    answers: list[Any] = []
+    refusals = []
+    askers: list[Callable[[], list[Any]]] = [
+        partial(_ask_all, directory) for directory in set(directories)
+    ]
+    if os.path.exists(socket):
+        askers.append(lambda: [daemon_socket.ask(socket, {"do": "status"}, timeout=10)])
+    for ask in askers:  # one that is private, dead or stuck must not hide the others
+        try:
+            answers += filter(None, ask())
+        except Refusal as error:
+            refusals.append(error)
+    if refusals and not answers:
+        raise refusals[-1]
+    if not (daemons := sorted(answers, key=lambda daemon: daemon["pid"])):
         raise Refusal(
             f"no daemon answers in {' or '.join(map(str, (*directories, socket)))}; start one, "
             "or give the --kubelet-dir and --state-dir, or the --socket, that it uses"
@@ -42,9 +51,9 @@ def command(kubelet_dir: str | None, state_dir: str | None, socket: str, output:
     sys.exit(0 if all(daemon["ready"] for daemon in daemons) else 1)
 
 
-def _sockets(directory: Path) -> list[Path]:
+def _ask_all(directory: Path) -> list[Any]:
     try:
-        return [path for path in directory.iterdir() if path.match("status-*.sock")]
+        return [_ask(path) for path in directory.iterdir() if path.match("status-*.sock")]
     except PermissionError:
         raise Refusal(f"{directory} is private; run this as the daemon's user") from None
     except OSError:
