@@ -10,6 +10,7 @@ from devplug import Device, DeviceNode, Edits, Plugin, Pool
 
 class Recorder(Plugin):
     directory = Path(os.environ.get("RECORDER_DIR", ""))
+    last = ()
 
     def discover(self):
         devices = [
@@ -18,10 +19,20 @@ class Recorder(Plugin):
         ]
         yield Pool(os.environ["RECORDER_RESOURCE"], devices)
 
+    def prefer(self, request):
+        """The IDs last given out come first, so one that is wrongly free is sure to be taken."""
+        rest = sorted(
+            {*request.available} - {*request.required}, key=lambda key: (key not in self.last, key)
+        )
+        return [*request.required, *rest][: request.count]
+
     def allocate(self, allocation):
         self.note("allocate", allocation)
-        while (self.directory / "slow").exists():
-            time.sleep(0.05)
+        self.last = allocation.ids
+        if (self.directory / "slow").exists():
+            while (self.directory / "slow").exists():
+                time.sleep(0.05)
+            time.sleep(3)  # slow enough for anything that polls the kubelet to do its harm
         if (self.directory / "fail").exists():
             raise OSError("the firmware is asleep")
         return allocation.edits.merge(Edits(env={"IDS": ",".join(sorted(allocation.ids))}))
