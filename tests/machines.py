@@ -38,7 +38,8 @@ class Machine:
     def unpack_real_sysfs(self):
         """A Linux kernel's /sys and /dev, with three FTDI sticks (one behind a hub) and a disk."""
         with tarfile.open(REPOSITORY / "tests/data/two-pf-two-numa.tar.gz") as archive:
-            archive.extractall(self.root, filter="fully_trusted")
+            archive.extraction_filter = lambda member, _: member  # early 3.11 has no `filter=`
+            archive.extractall(self.root)
 
     def plug(self, port, vendor, product, device, serial=None, bus=1, nodes=(), make=None):
         """Lay a USB device out as sysfs does. `nodes` are pairs of subsystem and name in /dev."""
