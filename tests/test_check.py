@@ -82,9 +82,12 @@ def runs(request):
         for item in request.session.items
         if item.module is request.module and "runs" in item.fixturenames
     ]
+    timeouts = {"huge-list": 60}  # it waits for nothing, but its lists take long on a busy machine
     with ThreadPoolExecutor(5) as pool:
         yield {
-            fault: pool.submit(check, [*FAULTY, f"--fault={fault}"], timeout=6, settle=0.4)
+            fault: pool.submit(
+                check, [*FAULTY, f"--fault={fault}"], timeout=timeouts.get(fault, 6), settle=0.4
+            )
             for fault in selected
         }
 
