@@ -9,6 +9,7 @@ import os
 import sys
 
 SOCKET = "/run/devplug/devplug.sock"
+LABEL = "devplug.allocation"  # `devplug run` puts it on a container, and the daemon looks for it
 # In the bundle, which is containerd's working directory for every call. JSON would cost 10 ms.
 NOTES = "devplug.notes"
 

@@ -71,8 +71,7 @@ class Pages:
             ],
             "allocations": [
                 report.allocation(record) | self._target.describe(record)
-                for runner in runners
-                for record in runner.allocator.ledger.records()
+                for _, record in engine.holdings()
             ],
             "queue": self._target.queue(),
         }

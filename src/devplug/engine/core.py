@@ -2,12 +2,20 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from devplug.engine.allocator import Allocator
+from devplug.engine.records import Record
 from devplug.engine.runner import Runner, check_plugin
 from devplug.engine.runtime import Runtime
 from devplug.engine.tasks import cancel
 from devplug.model.errors import BadInput
 from devplug.plugin import Plugin
+
+
+class Holding(NamedTuple):
+    allocator: Allocator
+    record: Record
 
 
 class Engine:
@@ -28,6 +36,14 @@ class Engine:
         for name, plugin in self._wanted.items():
             if name not in self.runners:
                 self._add(plugin)
+
+    def holdings(self) -> list[Holding]:
+        """Every plugin's allocations, in any state. Safe from any thread."""
+        return [
+            Holding(runner.allocator, record)
+            for runner in list(self.runners.values())
+            for record in runner.allocator.ledger.records()
+        ]
 
     async def close(self) -> None:
         await cancel(*self._tasks.values())

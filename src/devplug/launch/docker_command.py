@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from devplug.model.errors import BadInput, Refusal
-
-LABEL = "devplug.allocation"
+from devplug_runtime import LABEL
 
 # Every other flag takes a value. Knowing which is how the image's name is found.
 _SWITCHES = frozenset(

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from devplug.engine.runtime import Runtime
 from devplug.engine.tasks import back_off, cancel, woken
 from devplug.targets.docker.api import DockerApi, Unreachable
-
-LABEL = "devplug.allocation"
+from devplug_runtime import LABEL
 
 
 class Container(NamedTuple):

@@ -4,14 +4,14 @@ import logging
 import re
 from typing import Any
 
-from devplug.engine.core import Engine
+from devplug.engine.core import Engine, Holding
 from devplug.model.edits import Edits
 from devplug.model.errors import Refusal
 from devplug.plugin import defines
 from devplug.targets.docker import leases
 from devplug.targets.docker.api import DockerApi
 from devplug.targets.docker.containers import Containers
-from devplug.targets.docker.leases import Caller, Lease, Part, Terms
+from devplug.targets.docker.leases import Caller, Lease, Terms
 from devplug.targets.docker.owners import Owners
 from devplug.targets.docker.supply import Supply
 
@@ -43,7 +43,7 @@ class Grants:
                     raise Refusal(f"{resource} is no longer offered")
                 allocator = runner.allocator
                 record, own = await allocator.allocate(resource, ids, accepts, needless, notes)
-                parts.append(Part(allocator, record))
+                parts.append(Holding(allocator, record))
                 edits.append(own)
             Lease(parts).seal(_combine(terms, chosen, edits))
             answer = await self.deliver(Lease(parts))

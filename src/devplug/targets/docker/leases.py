@@ -6,13 +6,12 @@ Its facts are the ledger's notes on those allocations, so there is no second rec
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 
-from devplug.engine.allocator import Allocator
-from devplug.engine.core import Engine
-from devplug.engine.records import Record, edits_from_json, to_json
+from devplug.engine.core import Engine, Holding
+from devplug.engine.records import edits_from_json, to_json
 from devplug.linux.processes import fingerprint
 from devplug.model.allocations import Owner
 from devplug.model.edits import Edits
@@ -46,14 +45,9 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     from_env: bool = False
 
 
-class Part(NamedTuple):
-    allocator: Allocator
-    record: Record
-
-
 @dataclasses.dataclass
 class Lease:
-    parts: list[Part]
+    parts: list[Holding]
 
     def __post_init__(self) -> None:
         notes = self.parts[0].record.notes
@@ -96,10 +90,8 @@ def notes(terms: Terms, caller: Caller) -> Mapping[str, Any]:
 
 
 def held(engine: Engine) -> dict[str, Lease]:
-    grouped: dict[str, list[Part]] = {}
-    for runner in engine.runners.values():
-        for record in runner.allocator.ledger.records():
-            if record.state == "held":
-                part = Part(runner.allocator, record)
-                grouped.setdefault(record.notes["terms"]["id"], []).append(part)
+    grouped: dict[str, list[Holding]] = {}
+    for part in engine.holdings():
+        if part.record.state == "held":
+            grouped.setdefault(part.record.notes["terms"]["id"], []).append(part)
     return {key: Lease(parts) for key, parts in grouped.items()}

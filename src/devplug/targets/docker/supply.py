@@ -3,12 +3,11 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from devplug.engine.core import Engine
 from devplug.engine.offers import Offer
 from devplug.engine.preference import prefer
-from devplug.engine.records import Record
 from devplug.model.allocations import Request
 from devplug.model.devices import Device, Pool
 from devplug.model.errors import Refusal, suggest
@@ -38,16 +37,12 @@ class Supply:
         renamed = self._held_under_other_names(offer.pool)
         return dataclasses.replace(offer, withheld={**busy, **renamed, **offer.withheld})
 
-    def _records(self) -> Iterator[Record]:
-        for runner in self._engine.runners.values():
-            yield from runner.allocator.ledger.records()
-
     def _held_under_other_names(self, pool: Pool) -> dict[str, str]:
         """After a config edit, or in two resources, one device has two IDs. They are taken for
         one if all the nodes of either are among the other's."""
         others = [
             (signs, record.allocation.resource)
-            for record in self._records()
+            for _, record in self._engine.holdings()
             for device in record.allocation.devices
             if (record.allocation.resource != pool.resource or device.ids[0] not in pool.by_id)
             and (signs := _signs(device))
@@ -68,7 +63,7 @@ class Supply:
         resource = offer.pool.resource
         taken = {
             key
-            for record in self._records()
+            for _, record in self._engine.holdings()
             if record.allocation.resource == resource
             for key in record.allocation.ids
         }

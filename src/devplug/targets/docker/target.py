@@ -97,9 +97,8 @@ class DockerTarget:
 
     def _in_use(self, running: bool) -> dict[str, set[str]]:
         ids: dict[str, set[str]] = {}
-        for runner in list(self._engine.runners.values()):
-            for record in runner.allocator.ledger.records():
-                ids.setdefault(record.allocation.resource, set()).update(record.allocation.ids)
+        for _, record in self._engine.holdings():
+            ids.setdefault(record.allocation.resource, set()).update(record.allocation.ids)
         return ids
 
     async def _run_queue(self) -> None:

@@ -4,10 +4,8 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from devplug.engine.allocator import Allocator
-from devplug.engine.core import Engine
+from devplug.engine.core import Engine, Holding
 from devplug.engine.records import Record
 from devplug.linux.cgroups import PodCgroup
 from devplug.model.allocations import Owner
@@ -16,11 +14,6 @@ from devplug.targets.kubelet.checkpoint import Entry
 from devplug.targets.kubelet.messages import ACCEPTS
 
 log = logging.getLogger("devplug")
-
-
-class Holding(NamedTuple):
-    allocator: Allocator
-    record: Record
 
 
 @dataclass(eq=False)
