@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+E2E ?= tests/e2e
 
 .PHONY: demo test lint e2e e2e-vm bench bench-placement bench-topology bench-docker proto
 
@@ -18,7 +19,7 @@ lint: $(READY)
 
 # Needs root: see docs/real-node.md.
 e2e: $(READY)
-	$(BIN)/python -m tools.realnode --numa 2 --docker -- $(BIN)/pytest tests/e2e --timeout 240 $(ARGS)
+	$(BIN)/python -m tools.realnode --numa 2 --docker -- $(BIN)/pytest $(E2E) --timeout 240 $(ARGS)
 
 # Takes some minutes: see docs/emulated-host.md.
 e2e-vm: $(READY)

@@ -1,5 +1,6 @@
 import pytest
 from machines import Machine
+from npu_machines import Npus
 from processes import Daemons
 from stand_ins import Embedded
 
@@ -35,3 +36,14 @@ def serve(kubelet, machine):
     yield start
     for daemon in started:
         daemon.stop()
+
+
+@pytest.fixture
+def npus(tmp_path, machine, monkeypatch):
+    """For plugins in this process and for `daemons` alike."""
+    made = Npus(tmp_path / "npus", machine)
+    for name, value in made.env.items():
+        monkeypatch.setenv(name, value)
+    for name in ("NODE_NAME", "ASCEND_DOCKER_RUNTIME"):
+        monkeypatch.delenv(name, raising=False)
+    return made

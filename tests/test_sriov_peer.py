@@ -13,9 +13,8 @@ from machines import outside_data
 from pci_machines import PciMachine
 from stand_ins import allocate, wait
 
-from devplug.cli.compat.sriov import _plugin
+from devplug.cli.compat.sriov import _flags, _plugin
 from devplug.config.document import decode
-from devplug.drivers.sriov import compat
 from devplug.testing import Kubelet
 
 PEER = os.environ.get("SRIOV_PEER")
@@ -111,7 +110,7 @@ def serve_both(machine, tmp_path, text, *flags):
     places = [f"--cdi-dir={tmp_path}/ours/cdi", f"--device-info-dir={tmp_path}/ours/info"]
     document = decode(text.encode(), "config.json", strict_json=True)
     with Kubelet() as kubelet:
-        kubelet.serve(_plugin(document, compat.parse([*flags, *places])), root=machine.root)
+        kubelet.serve(_plugin(document, _flags([*flags, *places])), root=machine.root)
         yield kubelet, tmp_path / "ours"
 
 

@@ -5,7 +5,7 @@ from devplug.daemon.api import serve
 from devplug.model.allocations import Allocation, Owner, Request
 from devplug.model.devices import Device, Pool, Skipped
 from devplug.model.edits import DeviceNode, Edits, Mount, Volume
-from devplug.model.errors import ConfigError
+from devplug.model.errors import ConfigError, Refusal
 from devplug.plugin import Context, Plugin
 
 __version__ = "0.1.0"
@@ -21,6 +21,7 @@ __all__ = [
     "Owner",
     "Plugin",
     "Pool",
+    "Refusal",
     "Request",
     "Skipped",
     "Volume",

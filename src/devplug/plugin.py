@@ -32,6 +32,13 @@ class Context(Protocol):
     def state_dir(self) -> Path:
         """The plugin's own private directory, made on first use."""
 
+    @property
+    def hook_timeout(self) -> float:
+        """The seconds that each call of a hook may take."""
+
+    def report(self, topic: str, problem: str | None) -> None:
+        """Show a problem in the log and `devplug status`, until None is reported on its topic."""
+
     def refresh(self) -> None:
         """Have `discover` called soon. Calls made in a burst are answered together."""
 

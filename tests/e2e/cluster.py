@@ -47,10 +47,11 @@ def container(name, limits, script="sleep 3600 & wait"):
 
 
 class Pod:
-    def __init__(self, name, limits=None, **spec):
+    def __init__(self, name, limits=None, metadata=None, **spec):
         self.name = name
         spec = {"containers": [container("main", limits)], "restartPolicy": "Never"} | spec
-        manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+        metadata = {"name": name} | (metadata or {})
+        manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
         created = kubectl("create", "-f", "-", "-o", "json", stdin=json.dumps(manifest))
         self.uid = json.loads(created)["metadata"]["uid"]
 

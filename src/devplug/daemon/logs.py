@@ -24,15 +24,15 @@ def configure(form: str, level: str, stream: TextIO | None = None) -> None:
         logging.getLogger(noisy).setLevel(max(LEVELS[level], logging.WARNING))
 
 
-def copy_to(directory: Path) -> None:
-    """Also log to a file there, of 10 MiB at most, with one older file kept."""
+def copy_to(path: Path) -> None:
+    """Also log to a file, of 10 MiB at most, with one older file kept."""
     from logging.handlers import RotatingFileHandler
 
     try:
-        directory.mkdir(parents=True, exist_ok=True)
-        handler = RotatingFileHandler(directory / "devplug.log", maxBytes=10 << 20, backupCount=1)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handler = RotatingFileHandler(path, maxBytes=10 << 20, backupCount=1)
     except OSError as error:
-        logging.getLogger("devplug").warning("cannot log to %s: %s", directory, error.strerror)
+        logging.getLogger("devplug").warning("cannot log to %s: %s", path, error.strerror)
     else:
         handler.setFormatter(_Text())
         logging.getLogger().addHandler(handler)

@@ -26,6 +26,7 @@ class Pages:
             "/healthz": lambda: _verdict(self._failures("liveness")),
             "/readyz": lambda: _verdict(self._unready()),
             "/health": lambda: _verdict(self._unready()),  # generic-device-plugin's name
+            "/": lambda: _verdict(self._failures("liveness")),  # the Ascend plugin's
         }
 
     @property

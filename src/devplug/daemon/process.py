@@ -16,6 +16,7 @@ from devplug.engine.core import Engine
 from devplug.engine.metrics import family
 from devplug.engine.runtime import Runtime
 from devplug.linux.sockets import sweep
+from devplug.model.errors import Refusal
 from devplug.plugin import Plugin
 from devplug.targets import Target
 
@@ -33,12 +34,22 @@ class Reload(NamedTuple):
 
 def run(settings: Settings, plugins: Sequence[Plugin], reload: Reload | None = None) -> None:
     async def main() -> None:
-        stop = asyncio.Event()
+        stop, loop, failures = asyncio.Event(), asyncio.get_running_loop(), []
+
+        def give_up(why: str) -> None:
+            failures.append(why)
+            stop.set()
+
         for number in settings.stop_signals:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        async with running(settings, plugins, reload):
+            loop.add_signal_handler(number, stop.set)
+        async with running(settings, plugins, reload) as engine:
+            engine.runtime.give_up = give_up
+            for number in settings.renew_signals:
+                loop.add_signal_handler(number, engine.runtime.renew)
             await stop.wait()
             log.info("stopping; containers keep their devices")
+        if failures:
+            raise Refusal(failures[0])
 
     asyncio.run(main())
 

@@ -26,6 +26,7 @@ class Settings:
     listen: str | None = None
     timing: Timing = field(default_factory=Timing)
     stop_signals: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT)
+    renew_signals: tuple[int, ...] = ()
     more_metrics: Callable[[Engine], Iterable[str]] | None = None
 
     @classmethod

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from devplug.model.allocations import Allocation
 class PluginContext:
     def __init__(self, name: str, runtime: Runtime, ledger: Ledger, wake: asyncio.Event) -> None:
         self.root, self.target, self.dry_run = runtime.root, runtime.target, runtime.dry_run
+        self.hook_timeout = runtime.timing.hook_timeout
+        self._topics: set[str] | None = set()
         self._state_dir = runtime.state_dir / "plugins" / name
         self._runtime, self._ledger, self._wake = runtime, ledger, wake
         self._loop = asyncio.get_running_loop()
@@ -25,8 +27,16 @@ class PluginContext:
         return self._state_dir
 
     def refresh(self) -> None:
-        with contextlib.suppress(RuntimeError):  # a plugin's thread may outlive the loop
-            self._loop.call_soon_threadsafe(self._wake.set)
+        self._on_loop(self._wake.set)
+
+    def report(self, topic: str, problem: str | None) -> None:
+        self._on_loop(lambda: self._report(topic, problem))
+
+    def close(self) -> None:
+        """An instance that has stopped leaves no problem behind, and can report none."""
+        for topic in self._topics or ():
+            self._runtime.problems.forget((self, topic))
+        self._topics = None
 
     def allocations(self) -> Sequence[Allocation]:
         return [record.allocation for record in self._ledger.records()]
@@ -36,3 +46,17 @@ class PluginContext:
 
     def remember(self, allocation: Allocation, /, **values: Any) -> None:
         self._ledger.remember(allocation.id, values)
+
+    def _report(self, topic: str, problem: str | None) -> None:
+        if self._topics is None:
+            return
+        if problem:
+            self._topics.add(topic)
+            self._runtime.problems.report((self, topic), str(problem), "nothing")
+        else:
+            self._topics.discard(topic)
+            self._runtime.problems.clear((self, topic))
+
+    def _on_loop(self, work: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # a plugin's thread may outlive the loop
+            self._loop.call_soon_threadsafe(work)

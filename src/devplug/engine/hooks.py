@@ -11,7 +11,7 @@ from collections.abc import AsyncIterable, Callable, Iterator
 from typing import Any, TypeVar
 
 from devplug.engine.runtime import Runtime
-from devplug.model.errors import HookFailed
+from devplug.model.errors import BadInput, HookFailed, Refusal
 from devplug.plugin import Plugin, defines
 
 log = logging.getLogger("devplug")
@@ -99,9 +99,10 @@ class Hooks:
         return result
 
     def _failure(self, hook: str, error: BaseException) -> HookFailed:
-        text = f"{type(error).__name__}: {error}".removesuffix(": ")[:_MAX_MESSAGE]
-        text = text.encode(errors="replace").decode()
-        if self._last_error.get(hook) != text:  # a retried hook would fill the log
+        foreseen = isinstance(error, Refusal | BadInput)
+        text = f"{error}" if foreseen else f"{type(error).__name__}: {error}".removesuffix(": ")
+        text = text[:_MAX_MESSAGE].encode(errors="replace").decode()
+        if not foreseen and self._last_error.get(hook) != text:  # a retry would fill the log
             self._last_error[hook] = text
             frames = error.__traceback__
             while frames and frames.tb_frame.f_code.co_filename == __file__:

@@ -39,6 +39,7 @@ class Runner:
         self._wake = asyncio.Event()
         self._started = self._has_turn = False
         self._stale = ""
+        self._context: PluginContext | None = None
         self._grace: asyncio.TimerHandle | None = None
 
     def replace(self, plugin: Plugin | None) -> None:
@@ -88,6 +89,8 @@ class Runner:
             with contextlib.suppress(HookFailed, TimeoutError):  # Hooks has logged the error
                 async with asyncio.timeout(_STOP_TIMEOUT):
                     await self.hooks.call("stop")
+        if self._context:
+            self._context.close()
 
     async def _step(self) -> float | None:
         """Do what is due, and say when to look again."""
@@ -122,7 +125,7 @@ class Runner:
                 self._runtime.problems.report(self, message, "nothing")
                 return
             allocator.recover()
-        plugin.context = PluginContext(self.name, self._runtime, ledger, self._wake)
+        plugin.context = self._context = PluginContext(self.name, self._runtime, ledger, self._wake)
         self.hooks.plugin = plugin
         await self._until_replaced("start")
         self._started, self._has_turn = True, False

@@ -30,6 +30,8 @@ class Runtime:
     metrics: Metrics = field(default_factory=Metrics)
     problems: Problems = field(default_factory=Problems)
     in_use: Callable[[bool], Mapping[str, Set[str]]] = lambda running: {}  # the target's
+    renew: Callable[[], None] = lambda: None  # the target's: registers everything again
+    give_up: Callable[[str], None] = lambda why: None  # ends the process with a failure
     tasks: Tasks = field(init=False)
 
     def __post_init__(self) -> None:

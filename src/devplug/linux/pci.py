@@ -11,6 +11,17 @@ _MODALIAS = re.compile(r"pci:v0000(\w{4})d0000(\w{4})sv\w{8}sd\w{8}bc(\w\w)sc(\w
 _ARPHRD = {1: "ether", 32: "infiniband"}
 
 
+def numa_node(root: str | os.PathLike[str], address: str) -> int | None:
+    return sysfs.number(f"{root}/sys/bus/pci/devices/{address}/numa_node")
+
+
+def root_complex(root: str | os.PathLike[str], address: str) -> str:
+    """Such as pci0000:00, or "" if unknown."""
+    place = os.path.realpath(f"{root}/sys/bus/pci/devices/{address}")
+    found = re.search(r"/sys/devices/(?:.*?/)??(pci[0-9a-f]{4,}:[0-9a-f]{2})/", place)
+    return found[1] if found else ""
+
+
 class Vdpa(NamedTuple):
     name: str
     driver: str

@@ -19,11 +19,17 @@ class ConfigError(BadInput):
 
 
 class Refusal(Exception):
-    """A request cannot be met."""
+    """A request cannot be met. From a hook, it is shown as it is, without a traceback."""
 
 
 class HookFailed(Refusal):
     """A plugin's hook raised, or missed its deadline."""
+
+
+def missing_extra(job: str, extra: str) -> BadInput:
+    return BadInput(
+        f"{job} needs the extra {extra!r}; in devplug's source, run: pip install '.[{extra}]'"
+    )
 
 
 def show_path(path: KeyPath) -> str:

@@ -113,6 +113,7 @@ class Kubelet:
         init: Sequence[Mapping[str, int]] = (),
         sidecars: Sequence[Mapping[str, int]] = (),
         name: str = "",
+        uid: str = "",
     ) -> Pod:
         """Admit and start a pod, given each container's limits. Raises Rejected."""
         for limits in (*init, *sidecars, *containers):
@@ -123,7 +124,7 @@ class Kubelet:
             *(Container(f"sidecar{n}", limits, "sidecar") for n, limits in enumerate(sidecars)),
             *(Container(f"app{n}", limits) for n, limits in enumerate(containers or [{}])),
         ]
-        pod = Pod(name or f"pod{next(self._numbers)}", str(uuid.uuid4()), members)
+        pod = Pod(name or f"pod{next(self._numbers)}", uid or str(uuid.uuid4()), members)
         try:
             with self._admitting:
                 with self._manager.lock:

@@ -3,6 +3,6 @@ import click
 from devplug.cli.lazy import LazyGroup
 
 
-@click.group("compat", cls=LazyGroup, package=__name__, modules=("generic", "sriov"))
+@click.group("compat", cls=LazyGroup, package=__name__, modules=("generic", "sriov", "ascend"))
 def command() -> None:
     """Run the daemon with a replaced program's own flags and files."""

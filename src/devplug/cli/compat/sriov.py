@@ -5,20 +5,22 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-import click
-
 from devplug import ConfigError
+from devplug.cli.compat import launch
+from devplug.cli.compat.go_flags import Flags
 from devplug.config.document import Document
-from devplug.daemon import defaults, logs, process
+from devplug.daemon import logs, process
 from devplug.daemon.reload import ConfigFile
 from devplug.daemon.settings import Settings
-from devplug.drivers.sriov import Sriov, compat
+from devplug.drivers.sriov import Sriov
 from devplug.drivers.sriov.loading import load
-from devplug.model.errors import BadInput, suggest
 from devplug.plugin import Plugin
 
 log = logging.getLogger("devplug")
 
+_CONFIG_FILE = "/etc/pcidp/config.json"
+_ENTRY_POINT = ("log-level", "log-dir")
+_GLOG = ("v", "log_dir", "stderrthreshold", "vmodule", "log_backtrace_at")
 _SECTION_KEYS = {
     "resource-prefix": "resourcePrefix",
     "cdi-dir": "cdiDir",
@@ -26,10 +28,8 @@ _SECTION_KEYS = {
 }
 
 
-@click.command("sriov", context_settings={"ignore_unknown_options": True}, add_help_option=False)
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[FLAGS]")
-@click.pass_context
-def command(context: click.Context, /, arguments: Sequence[str]) -> None:
+@launch.go_command("sriov")
+def command(arguments: Sequence[str]) -> None:
     """Replace the SR-IOV network device plugin, with its binary's or its entry point's flags.
 
     \b
@@ -44,62 +44,51 @@ def command(context: click.Context, /, arguments: Sequence[str]) -> None:
     files that devplug writes.
     """
     flags = _flags(arguments)
-    if flags.switches & {"help", "h"}:
-        click.echo(context.get_help())
-        return
-    why = "why" in flags.switches
-    logs.configure("text", "warn" if why else "info")
-    if flags.log_dir:
-        logs.copy_to(Path(flags.log_dir))
-    settings, file = _settings(flags), ConfigFile(Path(flags.config_file), strict_json=True)
+    launch.answer_help(flags)
+    logs.configure("text", "warn" if flags.switch("why") else "info")
+    if directory := _log_dir(flags):
+        logs.copy_to(Path(directory, "devplug.log"))
+    settings = _settings(flags)
+    file = ConfigFile(Path(flags.value("config-file") or _CONFIG_FILE), strict_json=True)
 
     def build(document: Document) -> list[Plugin]:
         # A running daemon has a last good config, which is better than one without a pool.
         return [_plugin(document, flags, drop=document is file.document)]
 
-    if why:
-        from devplug.cli.devices import show
-
-        show(build(file.document), settings.root, settings.state_dir)
-    else:
-        process.run(settings, build(file.document), process.Reload(file, build))
+    launch.run(flags, settings, build(file.document), process.Reload(file, build))
 
 
-def _flags(arguments: Sequence[str]) -> compat.Flags:
-    try:
-        return compat.parse(arguments)
-    except compat.UnknownFlag as error:
-        hint = suggest(str(error), (*compat.WITH_VALUE, *compat.SWITCHES))
-        raise BadInput(f"unknown flag {str(error)!r}; {hint}") from None
-    except ValueError as error:
-        raise BadInput(str(error)) from None
+def _flags(arguments: Sequence[str]) -> Flags:
+    with_value = ("config-file", *_SECTION_KEYS, *_ENTRY_POINT, *_GLOG)
+    flags = Flags(arguments, with_value, ("use-cdi", "logtostderr", "alsologtostderr"))
+    if "use-cdi" in flags.given and not flags.given.keys().isdisjoint(_ENTRY_POINT):
+        flags.given["use-cdi"] = ["true"]  # the entry point turns it on whatever the value
+    return flags
 
 
-def _settings(flags: compat.Flags) -> Settings:
-    kubelet_dir = defaults.path("kubelet_dir", flags.values.get("kubelet-dir"))
-    settings = Settings.of(
-        root=flags.values.get("root"),
-        kubelet_dir=kubelet_dir,
-        state_dir=defaults.compat_state_dir(
-            flags.values.get("state-dir"), kubelet_dir / "device-plugins"
-        ),
-        registration="watcher" if os.path.isdir(kubelet_dir / "plugins_registry") else "direct",
-        listen=flags.values.get("listen"),
-    )
+def _log_dir(flags: Flags) -> str:
+    if folder := flags.value("log-dir"):
+        return f"/var/log/{folder}"
+    return "" if flags.switch("logtostderr") else flags.value("log_dir")
+
+
+def _settings(flags: Flags) -> Settings:
+    watched = os.path.isdir(launch.kubelet_dir(flags) / "plugins_registry")
+    settings = launch.settings(flags, registration="watcher" if watched else "direct")
     signals = (*settings.stop_signals, signal.SIGHUP, signal.SIGQUIT)
     return dataclasses.replace(settings, stop_signals=signals)
 
 
-def _plugin(document: Document, flags: compat.Flags, *, drop: bool = True) -> Plugin:
+def _plugin(document: Document, flags: Flags, *, drop: bool = True) -> Plugin:
     def warn(doubt: ConfigError) -> None:
         log.warning("%s", document.describe(doubt))
 
     with document.locating():
         if not isinstance(document.data, dict):
             raise ConfigError("expected an object with the key resourceList")
-        section: dict[str, object] = {"useCdi": "use-cdi" in flags.switches}
+        section: dict[str, object] = {"useCdi": flags.switch("use-cdi")}
         section |= {
-            key: flags.values[flag] for flag, key in _SECTION_KEYS.items() if flags.values.get(flag)
+            key: flags.value(flag) for flag, key in _SECTION_KEYS.items() if flags.value(flag)
         }
         for key, value in document.data.items():
             if key.lower() == "resourcelist":

@@ -63,7 +63,8 @@ class Endpoint:
         self, service: Service, settings: KubeletSettings, runtime: Runtime, watcher: Watcher
     ) -> None:
         self.service = service
-        self.registered = False
+        self.registered = self.renewal_asked = False
+        self._failures = 0  # in a row, with a kubelet that answers
         self.wake = asyncio.Event()
         self._settings, self._runtime, self._watcher = settings, runtime, watcher
         self._path = settings.socket_dir / socket_name(service.resource, os.urandom(3).hex())
@@ -76,10 +77,15 @@ class Endpoint:
                 previous, kubelet = kubelet, await self._find_kubelet()
                 began = time.monotonic()
                 if kubelet != previous:
-                    delays, pause = back_off(0.005, 5), 0.0
+                    delays, pause, self._failures = back_off(0.005, 5), 0.0, 0
                 streamed = await self._serve(kubelet, pause)
                 if streamed and time.monotonic() - began - pause > _STABLE:
-                    delays = back_off(0.005, 5)
+                    delays, self._failures = back_off(0.005, 5), 0
+                elif (most := self._settings.most_failures) and self._failures >= most:
+                    self._runtime.give_up(
+                        f"the kubelet dropped {self.service.resource} {self._failures} times in "
+                        "a row; check its log"
+                    )
                 # The kubelet must see the old stream end first, or it drops the new one instead.
                 pause = next(delays) + (0.05 if streamed else 0)
         finally:
@@ -127,10 +133,12 @@ class Endpoint:
         except grpc.aio.AioRpcError as error:
             socket = self._settings.kubelet_socket
             if error.code() != grpc.StatusCode.UNAVAILABLE:
+                self._failures += 1
                 self._report(f"{socket} answers: {error.details()}")
             elif pause > 1:  # longer than a restart takes
                 self._report(f"cannot connect to {socket}; start the kubelet, and run as root")
         finally:
+            self._failures += attempt.ended
             self.registered = False
             await server.stop(None)
         return attempt.opened
@@ -148,6 +156,8 @@ class Endpoint:
             return "the kubelet closed the stream" if attempt.ended else ""
 
         def outdated() -> str:
+            if self.renewal_asked:
+                return "a signal asked for it"
             if self.service.options != options:  # the kubelet reads them only at registration
                 return "its options changed"
             return "another instance that served it has gone" if siblings.one_has_gone() else ""
@@ -155,12 +165,13 @@ class Endpoint:
         resume = time.monotonic() + pause
         while self._direct and not lost() and (left := resume - time.monotonic()) > 0:
             await woken(self.wake, left)
-        options = self.service.options
+        options, self.renewal_asked = self.service.options, False
         if self._direct and not lost():
             await registration.register(self._settings.kubelet_socket, self._path.name, resource)
             attempt.accepted()
         while not (attempt.opened or lost()):
             if (left := attempt.deadline - time.monotonic()) <= 0:
+                self._failures += 1
                 return self._report("the kubelet asked for no device list; check its log")
             await woken(self.wake, left)
         if not attempt.opened:

@@ -25,6 +25,8 @@ from devplug.wire import rpc
 
 log = logging.getLogger("devplug")
 
+_MAX_CONTAINERS = 100  # the kubelet sends one, and each costs the ledger two syncs
+
 Call = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -162,6 +164,8 @@ class Service:
         response = pb.AllocateResponse()
         made: list[Record] = []
         if tracked:
+            if len(wanted) > _MAX_CONTAINERS:
+                raise Refusal(f"a request may have {_MAX_CONTAINERS} containers, not {len(wanted)}")
             for ids in wanted:
                 runner.offer(resource).devices(ids)  # a bad request must end no allocation
             await ownership.handover.clear(resource, [key for ids in wanted for key in ids])

@@ -31,6 +31,7 @@ class KubeletSettings:
     kubelet_dir: Path
     plugin_dir: Path
     route: Route = "direct"
+    most_failures: int | None = None  # registrations in a row, after which the daemon exits
     patience: Patience = field(default_factory=Patience)
 
     @property

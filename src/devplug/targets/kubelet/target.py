@@ -42,6 +42,7 @@ class KubeletTarget:
         self._tracking = runtime.tasks.keep("tracking owners", self._tracker.run)
         engine.on_change = self._follow
         runtime.in_use = InUse(settings.checkpoint, runtime.root)
+        runtime.renew = self._renew
 
     async def open(self, status: Callable[[], dict[str, Any]]) -> None:
         """Sockets open as resources appear."""
@@ -91,6 +92,11 @@ class KubeletTarget:
     def _drop(self, resource: str) -> None:
         del self._leaving[resource], self._endpoints[resource]
         self._tasks.pop(resource).cancel()
+
+    def _renew(self) -> None:
+        for endpoint in self._endpoints.values():
+            endpoint.renewal_asked = True
+        self._wake_endpoints()
 
     def _wake_endpoints(self) -> None:
         for endpoint in self._endpoints.values():

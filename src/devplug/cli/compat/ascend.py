@@ -1,0 +1,79 @@
+import dataclasses
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from devplug import __version__
+from devplug.cli.compat import launch
+from devplug.cli.compat.go_flags import Flags
+from devplug.config.document import Document
+from devplug.daemon import logs
+from devplug.drivers.ascend import Ascend
+from devplug.kube.api import node_name
+from devplug.model.errors import BadInput
+
+_SECTION_SWITCHES = (
+    *("volcanoType", "presetVirtualDevice", "use310PMixedInsert", "useSingleDieMode"),
+    *("fdFlag", "enableSlowNode", "autoStowing", "topology"),
+)
+_SECTION_VALUES = (
+    *("shareDevCount", "softShareDevConfigDir", "listWatchPeriod", "linkdownTimeout"),
+    "hotReset",
+)
+_SWITCHES = (
+    *("version", "enable-healthz"),
+    *("useAscendDocker", "dealWatchHandler", "checkCachedPods", "getPodFromKubelet"),  # no effect
+)
+_VALUES = (
+    *("logLevel", "logFile", "edgeLogFile", "healthz-address"),
+    *("maxAge", "maxBackups", "deviceResetTimeout", "thirdPartyScanDelay"),  # no effect
+)
+_LEVELS = {"-1": "debug", "0": "info", "1": "warn", "2": "error", "3": "error"}
+_MOST_FAILURES = 15
+
+
+@launch.go_command("ascend")
+def command(arguments: Sequence[str]) -> None:
+    """Replace the Ascend device plugin, with its flags.
+
+    \b
+    -volcanoType=true            Give each pod the devices that Volcano chose.
+    -presetVirtualDevice=false   Make vNPUs on demand, and offer AI cores.
+    -shareDevCount=N             Share each chip N ways.
+    -softShareDevConfigDir=DIR   With -shareDevCount=100, share chips by quota.
+    -use310PMixedInsert=true     One resource for each kind of 310P card.
+    -topology=false              Report no NUMA nodes, as the vendor's plugin does.
+    --why                        Show what would be offered and what is left out, then exit.
+
+    The vendor's other flags are accepted, except for -hotReset. --root, --kubelet-dir,
+    --state-dir and --listen are as for `devplug serve`.
+    """
+    flags = Flags(arguments, (*_SECTION_VALUES, *_VALUES), (*_SECTION_SWITCHES, *_SWITCHES))
+    launch.answer_help(flags)
+    if flags.switch("version"):
+        click.echo(f"devplug {__version__}")
+        return
+    section = {name: flags.switch(name) for name in _SECTION_SWITCHES if name in flags.given}
+    values = {name: flags.value(name) for name in _SECTION_VALUES if name in flags.given}
+    with Document("flags", {}, {}).locating():
+        plugin = Ascend.from_config(section | values)
+    if flags.switch("volcanoType") and not flags.switch("why"):
+        node_name()
+    _set_up_logs(flags)
+    port = flags.value("healthz-address") or "11251"
+    probe = (port if ":" in port else f":{port}") if flags.switch("enable-healthz") else None
+    settings = launch.settings(flags, listen=probe)
+    kubelet = dataclasses.replace(settings.kubelet, most_failures=_MOST_FAILURES)
+    settings = dataclasses.replace(settings, kubelet=kubelet, renew_signals=(signal.SIGHUP,))
+    launch.run(flags, settings, [plugin])
+
+
+def _set_up_logs(flags: Flags) -> None:
+    if (level := flags.value("logLevel") or "0") not in _LEVELS:
+        raise BadInput(f"-logLevel takes -1 to 3, not {level!r}")
+    logs.configure("text", "warn" if flags.switch("why") else _LEVELS[level])
+    path = flags.value("edgeLogFile" if flags.switch("fdFlag") else "logFile")
+    if path and not flags.switch("why"):
+        logs.copy_to(Path(path))

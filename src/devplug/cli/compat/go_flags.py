@@ -1,0 +1,47 @@
+"""Flags by the rules of Go's flag package: one dash or two, and a switch's value only after '='."""
+
+from collections.abc import Collection, Sequence
+
+from devplug.model.errors import BadInput, suggest
+
+_TRUTHS = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "false"), False)
+
+OWN = ("root", "kubelet-dir", "state-dir", "listen")
+OWN_SWITCHES = ("why", "help", "h")
+
+
+class Flags:
+    def __init__(
+        self, arguments: Sequence[str], with_value: Collection[str], switches: Collection[str]
+    ) -> None:
+        self.given: dict[str, list[str]] = {}
+        with_value, switches = (*with_value, *OWN), (*switches, *OWN_SWITCHES)
+        rest = iter(arguments)
+        for argument in rest:
+            name, equals, value = argument.removeprefix("-").removeprefix("-").partition("=")
+            if not argument.startswith("-"):
+                raise BadInput(
+                    f"unexpected argument {argument!r}; a switch takes its value after '='"
+                )
+            if name in switches:
+                given: str | None = value if equals else "true"
+            elif name not in with_value:
+                raise BadInput(f"unknown flag {name!r}; {suggest(name, (*with_value, *switches))}")
+            else:
+                given = value if equals else next(rest, None)
+            if given is None:
+                raise BadInput(f"{argument} needs a value")
+            self.given.setdefault(name, []).append(given)
+
+    def value(self, name: str) -> str:
+        """The last one given, or ""."""
+        return self.given.get(name, [""])[-1]
+
+    def switch(self, name: str) -> bool:
+        return name in self.given and truth(f"--{name}", self.value(name))
+
+
+def truth(what: str, text: str) -> bool:
+    if text.lower() not in _TRUTHS:
+        raise BadInput(f"{what} takes true or false, not {text!r}")
+    return _TRUTHS[text.lower()]

@@ -1,0 +1,58 @@
+"""What the commands that replace Go programs share, once their flags are read."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from devplug.cli.compat.go_flags import Flags
+from devplug.daemon import defaults, process
+from devplug.daemon.settings import Settings
+from devplug.plugin import Plugin
+
+
+def go_command(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    """Hands the arguments over as they are, since click cannot read Go's flags."""
+
+    def wrap(function: Callable[..., None]) -> click.Command:
+        raw = click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[FLAGS]")
+        lenient = {"ignore_unknown_options": True}
+        return click.command(name, context_settings=lenient, add_help_option=False)(raw(function))
+
+    return wrap
+
+
+def answer_help(flags: Flags) -> None:
+    if flags.switch("help") or flags.switch("h"):
+        context = click.get_current_context()
+        click.echo(context.get_help())
+        context.exit()
+
+
+def kubelet_dir(flags: Flags) -> Path:
+    return defaults.path("kubelet_dir", flags.value("kubelet-dir"))
+
+
+def settings(flags: Flags, plugin_dir: Path | None = None, **more: Any) -> Settings:
+    plugin_dir = plugin_dir or kubelet_dir(flags) / "device-plugins"
+    common: dict[str, Any] = {
+        "root": flags.value("root"),
+        "kubelet_dir": kubelet_dir(flags),
+        "plugin_dir": plugin_dir,
+        "state_dir": defaults.compat_state_dir(flags.value("state-dir"), plugin_dir),
+    }
+    made = Settings.of(**common | more)
+    return dataclasses.replace(made, listen=flags.value("listen") or made.listen)
+
+
+def run(
+    flags: Flags, given: Settings, plugins: Sequence[Plugin], reload: process.Reload | None = None
+) -> None:
+    if flags.switch("why"):
+        from devplug.cli.devices import show
+
+        show(plugins, given.root, given.state_dir)
+    else:
+        process.run(given, plugins, reload)

@@ -1,0 +1,144 @@
+"""Which parts each allocation really holds, whatever tokens the kubelet counts for it.
+
+The truth is in the memo. For pods that the vendor's plugin served, it is in their annotations.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from typing import Any
+
+from devplug import Allocation, Refusal
+from devplug.drivers.ascend import orders
+from devplug.drivers.ascend.catalogue import Catalogue, Part
+from devplug.drivers.ascend.orders import Quota
+from devplug.kube.pods import Pod
+
+REAL, TOKENS = "huawei.com/AscendReal", "huawei.com/kltDev"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holding:
+    resource: str
+    parts: Mapping[Part, Sequence[str]]  # with the tokens that stand for each
+    pod: str = ""  # the owner's UID; until that is known, the guess
+    source: str = ""  # the UID of the pod whose annotation named the parts
+    quota: Quota | None = None
+    vid: int | None = None  # names the quota's directory
+    allocation: Allocation | None = None
+
+    @property
+    def tokens(self) -> list[str]:
+        return sorted(token for tokens in self.parts.values() for token in tokens)
+
+    @property
+    def memo(self) -> dict[str, Any]:
+        return {
+            "parts": list(self.parts.items()),
+            "source": self.source,
+            "quota": self.quota,
+            "vid": self.vid,
+        }
+
+
+def remembered(allocation: Allocation) -> Holding:
+    memo, owner = allocation.memo, allocation.owner
+    return Holding(
+        resource=allocation.resource,
+        parts={Part(*part): tokens for part, tokens in memo.get("parts", ())},
+        pod=owner.id if owner else memo.get("guess", ""),
+        source=memo.get("source", ""),
+        quota=Quota(*memo["quota"]) if memo.get("quota") else None,
+        vid=memo.get("vid"),
+        allocation=allocation,
+    )
+
+
+def pair(parts: Sequence[Part], tokens: Sequence[str]) -> dict[Part, list[str]]:
+    """Equal runs of the sorted tokens, in the parts' order."""
+    each, ordered = max(len(tokens) // len(parts), 1), sorted(tokens)
+    return {part: ordered[n * each : (n + 1) * each] for n, part in enumerate(parts)}
+
+
+def current(
+    allocations: Sequence[Allocation],
+    catalogue: Catalogue,
+    pods: Mapping[str, Pod],
+    in_use: Set[str] = frozenset(),
+) -> list[Holding]:
+    """Oldest first. `in_use` has the scheduled tokens that the kubelet has given out."""
+    held = [_resolve(one, allocations, catalogue, pods) for one in allocations]
+    return [*_not_yet_adopted(allocations, catalogue, pods, in_use), *filter(None, held)]
+
+
+def _resolve(
+    allocation: Allocation,
+    everyone: Sequence[Allocation],
+    catalogue: Catalogue,
+    pods: Mapping[str, Pod],
+) -> Holding | None:
+    holding = remembered(allocation)
+    if allocation.resource != catalogue.scheduled:
+        offered = catalogue.offered.get(allocation.resource, {})
+        parts = {offered[key]: [key] for key in allocation.ids if key in offered}
+        return replace(holding, parts=parts) if parts else None
+    pod = pods.get(holding.pod) if allocation.owner else None
+    adopted = not allocation.memo
+    misled = pod and holding.source != pod.uid and orders.reads_own_annotation(pod, catalogue)
+    if pod and (adopted or (misled and holding.parts and not _prepared(holding))):
+        own = (one for one in everyone if one.owner and one.owner.id == pod.uid)
+        tokens = {key for one in own if one.resource == allocation.resource for key in one.ids}
+        whole = _annotated(pod, sorted(tokens), catalogue)
+        parts = {
+            part: mine
+            for part, keys in whole.parts.items()
+            if (mine := [key for key in keys if key in allocation.ids])
+        }
+        holding = replace(whole, parts=parts, allocation=allocation)
+    return holding if holding.parts else None
+
+
+def _prepared(holding: Holding) -> bool:
+    """A vNPU or quota that was made for it stays its own, whatever else it reads."""
+    return holding.quota is not None or any(part.vdev is not None for part in holding.parts)
+
+
+def _not_yet_adopted(
+    allocations: Sequence[Allocation],
+    catalogue: Catalogue,
+    pods: Mapping[str, Pod],
+    in_use: Set[str],
+) -> Iterator[Holding]:
+    """The first list leaves before the framework has read the kubelet's owners."""
+    if unknown := in_use - {key for one in allocations for key in one.ids}:
+        for pod in pods.values():
+            tokens = pod.annotations.get(TOKENS, "").split(",")
+            if pod.live and unknown >= set(tokens):
+                yield _annotated(pod, tokens, catalogue)
+
+
+def _annotated(pod: Pod, tokens: Sequence[str], catalogue: Catalogue) -> Holding:
+    order = None
+    with contextlib.suppress(Refusal):
+        order = orders.read(pod, catalogue)
+    names = pod.annotations.get(REAL, "").split(",")[: orders.MAX_PARTS]
+    parts = [part for part in map(catalogue.find, names) if part and _fits(part, order, catalogue)]
+    if order and not order.template and (not parts or orders.reads_own_annotation(pod, catalogue)):
+        parts = list(order.parts)
+    if not parts and not catalogue.config.dynamic:  # the kubelet's IDs were used as they are
+        offered = catalogue.offered.get(catalogue.scheduled, {})
+        parts = list(dict.fromkeys(offered[key] for key in tokens if key in offered))
+    return Holding(
+        resource=catalogue.scheduled,
+        parts=pair(parts, tokens) if parts else {},
+        pod=pod.uid,
+        source=pod.uid,
+        quota=order.quota if order else None,
+    )
+
+
+def _fits(part: Part, order: orders.Order | None, catalogue: Catalogue) -> bool:
+    """An adopted vNPU will be destroyed, so it must be the one that the scheduler ordered."""
+    if not (vnpu := catalogue.chips[part.phy].vnpu(part.vdev)):
+        return True
+    return bool(order and (order.parts[0].phy, order.template) == (part.phy, vnpu.template))

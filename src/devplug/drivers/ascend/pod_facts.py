@@ -1,0 +1,72 @@
+"""The annotations that tell the scheduler, and the pod itself, which devices it really has."""
+
+from collections.abc import Iterator, Sequence
+
+from devplug.drivers.ascend.catalogue import Catalogue, Part
+from devplug.drivers.ascend.device_info import go_json
+from devplug.drivers.ascend.holdings import REAL, TOKENS, Holding
+from devplug.drivers.ascend.snapshot import Snapshot
+from devplug.kube.pods import Pod
+from devplug.kube.volcano import MARK, PREDICATE_TIME
+
+
+def owed(now: Snapshot, node_ip: str, *, inference: bool) -> Iterator[tuple[Pod, dict[str, str]]]:
+    """For each pod whose containers have all been served, the annotations that it lacks."""
+    by_pod: dict[str, list[Holding]] = {}
+    for holding in now.held:
+        if holding.allocation and holding.allocation.owner:
+            by_pod.setdefault(holding.pod, []).append(holding)
+    for uid, held in by_pod.items():
+        pod = now.pods.get(uid)
+        if pod and pod.live and len(held) >= len(pod.askers(held[0].resource)):
+            wanted = _annotations(pod, held, now.catalogue, node_ip, inference)
+            if lacking := dict(wanted.items() - pod.annotations.items()):
+                yield pod, lacking
+
+
+def mismatches(now: Snapshot) -> Iterator[str]:
+    for holding in now.held:
+        if holding.source not in ("", holding.pod) and (pod := now.pods.get(holding.pod)):
+            other = now.pods.get(holding.source, "another pod")
+            if pod.live:
+                yield f"{pod} has the devices that Volcano chose for {other}"
+
+
+def _annotations(
+    pod: Pod, held: Sequence[Holding], catalogue: Catalogue, node_ip: str, inference: bool
+) -> dict[str, str]:
+    first = catalogue.first
+    known = {part for one in held for part in one.parts if part.phy in catalogue.chips}
+    parts = sorted(known, key=lambda part: (part.phy, part.vdev or 0, part.share or 0))
+    if any(one.vdev is not None and not catalogue.chips[one.phy].vnpu(one.vdev) for one in parts):
+        return {}
+    found, real = {}, sorted(map(catalogue.name, parts))
+    preset = not catalogue.config.dynamic and any(part.vdev is not None for part in parts)
+    # The scheduler writes it itself for some pods, in an order of its own.
+    if not preset and sorted(pod.annotations.get(REAL, "").split(",")) != real:
+        found[REAL] = ",".join(real)
+    if not preset:
+        found[TOKENS] = ",".join(sorted({token for one in held for token in one.tokens}))
+    if catalogue.scheduled and PREDICATE_TIME in pod.annotations and not preset:
+        found[PREDICATE_TIME] = MARK
+    key = catalogue.names.configuration_key(first)
+    if (first.has_network or first.is_duo) and (key not in pod.annotations or REAL in found):
+        configuration = {
+            "pod_name": pod.name,
+            "server_id": pod.uid,
+            "host_ip": node_ip,
+            "super_pod_id": first.super_pod.id,
+            "devices": [_device(part, catalogue, inference) for part in parts],
+            "rack_id": first.super_pod.rack,
+            "server_index": str(first.super_pod.server_index),
+            "server_ip": node_ip,
+        }
+        found[key] = go_json(configuration)
+    return found
+
+
+def _device(part: Part, catalogue: Catalogue, inference: bool) -> dict[str, str]:
+    chip = catalogue.chips[part.phy]
+    ip = "" if inference else (chip.ip or "-1") if part.vdev is None else "127.0.0.1"
+    device = {"device_id": str(chip.phy), "device_ip": ip}
+    return device | ({"super_device_id": str(chip.super_pod.sdid)} if part.vdev is None else {})

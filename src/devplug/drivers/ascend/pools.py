@@ -1,0 +1,76 @@
+"""The catalogue as pools, with each chip's health under the IDs that stand for it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from devplug import Device, Edits, Pool
+from devplug.drivers.ascend.catalogue import Catalogue, Part
+from devplug.drivers.ascend.delivery import own_node
+from devplug.drivers.ascend.health import Verdict
+from devplug.drivers.ascend.holdings import Holding
+
+
+def pools(
+    catalogue: Catalogue, verdicts: Mapping[int, Verdict], held: Sequence[Holding]
+) -> Iterator[Pool]:
+    for resource, offered in catalogue.offered.items():
+        if resource == catalogue.scheduled:
+            troubles = _token_troubles(catalogue, verdicts, held)
+            # A token says nothing of where its chip will be, so it has no NUMA node.
+            devices = [
+                Device(key, healthy=key not in troubles, reason=troubles.get(key, ""))
+                for key in offered
+            ]
+        else:
+            ids: dict[Part, list[str]] = {}
+            for key, part in offered.items():
+                ids.setdefault(part._replace(share=None), []).append(key)
+            devices = [_device(*pair, catalogue, verdicts) for pair in ids.items()]
+        yield Pool(resource, devices)
+
+
+def _device(
+    part: Part, ids: list[str], catalogue: Catalogue, verdicts: Mapping[int, Verdict]
+) -> Device:
+    chip, trouble = catalogue.chips[part.phy], verdicts[part.phy].trouble
+    vnpu = chip.vnpu(part.vdev)
+    facts: dict[str, str | int] = {
+        "chip": chip.name,
+        "physicalId": chip.phy,
+        "product": chip.product,
+        "template": vnpu.template if vnpu else "",
+        "cores": (vnpu.cores if vnpu else chip.cores) or "",
+        "memoryMB": (vnpu.megabytes if vnpu else chip.hbm_megabytes) or "",
+        "resource.kubernetes.io/pcieRoot": chip.pcie_root,
+    }
+    return Device(
+        catalogue.name(part),
+        healthy=not trouble,
+        reason=trouble,
+        numa=chip.numa if catalogue.config.topology else None,
+        parent=f"chip {chip.phy}" if vnpu else f"card {chip.card}",
+        attributes={name: value for name, value in facts.items() if value != ""},
+        edits=Edits(nodes=[own_node(part, chip)]),
+        replica_ids=ids if len(ids) > 1 else (),
+    )
+
+
+def _token_troubles(
+    catalogue: Catalogue, verdicts: Mapping[int, Verdict], held: Sequence[Holding]
+) -> dict[str, str]:
+    """Held tokens follow their chips. Free ones stand for what is left, in order."""
+    offered = catalogue.offered[catalogue.scheduled]
+    left = Counter(offered.values())
+    chips: dict[str, int] = {}
+    for holding in reversed(held):  # of two that name one chip, the earlier pod has gone
+        for part, tokens in holding.parts.items():
+            whole = part._replace(vdev=None)
+            for token in tokens:
+                if left[whole] and token in offered and token not in chips:
+                    left[whole] -= 1
+                    chips[token] = part.phy
+    rest = [part.phy for part in left.elements()]
+    if catalogue.tokens_per_chip(catalogue.first) > 1:
+        rest.sort(key=lambda phy: not verdicts[phy].trouble)
+    chips |= zip((key for key in offered if key not in chips), rest, strict=True)
+    return {token: trouble for token, phy in chips.items() if (trouble := verdicts[phy].trouble)}

@@ -1,0 +1,116 @@
+"""Keeps the ConfigMap, the node and the pods in step with the latest snapshot."""
+
+import asyncio
+import time
+
+from devplug import Context
+from devplug.drivers.ascend import device_info, node_facts, pod_facts
+from devplug.drivers.ascend.catalogue import number
+from devplug.drivers.ascend.cluster import NAMESPACE, Cluster, data
+from devplug.drivers.ascend.health import Health
+from devplug.drivers.ascend.snapshot import Snapshot
+from devplug.kube.api import CONFIG_MAP, NODE, POD, ApiError, Object
+
+_REWRITE = 300  # ClusterD takes an older ConfigMap for a dead node's
+_NODE_AGE = 60.0  # the documented rights allow no watch on nodes
+_PAUSE = 0.2  # between rounds, so that a burst of pods costs few writes
+
+
+class Publisher:
+    def __init__(self, context: Context, cluster: Cluster, health: Health) -> None:
+        self._context, self._cluster, self._health = context, cluster, health
+        self._loop, self._wake = asyncio.get_running_loop(), asyncio.Event()
+        self._now: Snapshot | None = None
+        self._node: Object = {}
+        self._node_read = float("-inf")
+        self._latches = {
+            "huawei.com/Ascend910-Recover": health.recovering,
+            "huawei.com/Ascend910-NetworkRecover": health.network_recovering,
+        }
+
+    def offer(self, now: Snapshot) -> None:
+        """From any thread. A round that fails is tried again with the next snapshot."""
+        self._now = now
+        self._loop.call_soon_threadsafe(self._wake.set)
+
+    async def read_node(self) -> None:
+        self._take(await self._cluster.api.get(NODE, self._cluster.node))
+        self._node_read = time.monotonic()
+
+    async def run(self) -> None:
+        while await self._wake.wait():
+            self._wake.clear()
+            for write in (self._write_node, self._write_pods, self._write_config_map):
+                try:
+                    if self._now:
+                        await write(self._now)
+                    self._context.report(write.__name__, None)
+                except ApiError as error:
+                    if error.code != 409:  # someone was quicker, and the next round knows it
+                        self._context.report(write.__name__, f"{error}; retrying")
+            await asyncio.sleep(_PAUSE)
+
+    async def _write_node(self, now: Snapshot) -> None:
+        waiting = any(latch.chips for latch in self._latches.values())  # for the admin's edit
+        if waiting or time.monotonic() - self._node_read > _NODE_AGE:
+            await self.read_node()
+        catalogue, metadata = now.catalogue, self._node["metadata"]
+        present = metadata.get("labels", {})
+        labels = node_facts.labels(catalogue, present)
+        for key, latch in self._latches.items():
+            if latch.chips:
+                labels[key] = ".".join(map(str, sorted(latch.chips)))
+        wanted = {"labels": labels, "annotations": node_facts.annotations(catalogue, present)}
+        if any(part.items() - metadata.get(name, {}).items() for name, part in wanted.items()):
+            self._take(await self._cluster.api.patch(NODE, self._cluster.node, wanted))
+        doubts = "; ".join(node_facts.doubts(catalogue, present | labels))
+        doubtful = doubts and catalogue.scheduled
+        advice = f"Volcano may pass this node over, so check its labels: {doubts}"
+        self._context.report("labels", advice if doubtful else None)
+
+    def _take(self, node: Object) -> None:
+        addresses = node.get("status", {}).get("addresses", ())
+        ips = (one["address"] for one in addresses if one["type"] == "InternalIP")
+        self._node = {"metadata": node["metadata"], "ip": next(ips, "")}
+        if self._health.stows:
+            return
+        for key, latch in self._latches.items():
+            listed = map(number, node["metadata"].get("labels", {}).get(key, "").split("."))
+            latch.seen(phy for phy in listed if phy is not None)
+
+    async def _write_pods(self, now: Snapshot) -> None:
+        if not self._node:
+            return
+        cluster, labels = self._cluster, self._node["metadata"].get("labels", {})
+        inference = node_facts.is_inference(now.catalogue, labels)
+        now, failure = now._replace(pods=cluster.pods.items), None
+        for pod, lacking in pod_facts.owed(now, self._node["ip"], inference=inference):
+            change = {"uid": pod.uid, "annotations": lacking}
+            try:
+                cluster.pods.note(await cluster.api.patch(POD, pod.name, change, pod.namespace))
+            except ApiError as error:  # one pod, perhaps too large, must not hold the others up
+                if not error.code:
+                    raise
+                failure = failure if error.code == 404 else error
+        if failure:
+            raise failure
+
+    async def _write_config_map(self, now: Snapshot) -> None:
+        mirror, health = self._cluster.device_info, self._health
+        if not (mirror.synced and now.pods_known):
+            return
+        there, clock = data(mirror), int(time.time())
+        health.quarantined.seen(device_info.in_quarantine(there, now.catalogue))
+        facts = now, health.quarantined.chips, health.recovering.chips
+        last = device_info.update_time(there)
+        if there == device_info.content(*facts, last) and clock - last < _REWRITE:
+            return
+        metadata: Object = next((one["metadata"] for one in mirror.items.values()), {})
+        labels = metadata.get("labels", {}) | {"mx-consumer-cim": "true"}
+        name = {"name": self._cluster.device_info_name, "namespace": NAMESPACE, "labels": labels}
+        # The scheduler skips an update whose time has not increased.
+        body = {
+            "metadata": metadata | name,
+            "data": device_info.content(*facts, max(clock, last + 1)),
+        }
+        mirror.note(await self._cluster.api.put(CONFIG_MAP, body))

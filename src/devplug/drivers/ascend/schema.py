@@ -1,0 +1,93 @@
+"""The `ascend` section. Its keys are the vendor plugin's flags."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from devplug import ConfigError, Refusal
+from devplug.drivers.ascend.chips import A3, B310, B910, P310, Chip
+
+PERCENT = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    volcano_type: bool = False
+    preset_virtual_device: bool = True
+    share_dev_count: int = 1
+    soft_share_dev_config_dir: str = ""
+    use_310p_mixed_insert: bool = False
+    use_single_die_mode: bool = False
+    fd_flag: bool = False
+    enable_slow_node: bool = False
+    auto_stowing: bool = True
+    list_watch_period: float = 5
+    linkdown_timeout: float = 20
+    hot_reset: int = -1
+    runtime: bool | None = None
+    topology: bool = True
+
+    def __post_init__(self) -> None:
+        shares, directory = self.share_dev_count, self.soft_share_dev_config_dir
+        mixed, volcano = self.use_310p_mixed_insert, self.volcano_type
+        for wrong, key, rule in (
+            (self.hot_reset != -1, "hotReset", "hot reset is not supported; leave it at -1"),
+            (not 1 <= shares <= PERCENT, "shareDevCount", "expected 1 to 100"),
+            (
+                not 0.01 <= self.list_watch_period <= 1800,
+                "listWatchPeriod",
+                "expected 0.01 to 1800",
+            ),
+            (not 0 < self.linkdown_timeout <= 30, "linkdownTimeout", "expected above 0, up to 30"),
+            (self.dynamic and not volcano, "presetVirtualDevice", "false needs volcanoType"),
+            (self.dynamic and shares > 1, "presetVirtualDevice", "false needs shareDevCount 1"),
+            (mixed and volcano, "use310PMixedInsert", "does not work with volcanoType"),
+            (mixed and shares > 1, "use310PMixedInsert", "needs shareDevCount 1"),
+            (directory and not os.path.isabs(directory), _DIRECTORY, "expected an absolute path"),
+            (directory and shares != PERCENT, _DIRECTORY, "needs shareDevCount 100"),
+            (directory and not volcano, _DIRECTORY, "needs volcanoType, which sets the quotas"),
+        ):
+            if wrong:
+                raise ConfigError(rule, path=[key])
+
+    @property
+    def dynamic(self) -> bool:
+        return not self.preset_virtual_device
+
+    @property
+    def soft_share(self) -> bool:
+        return bool(self.soft_share_dev_config_dir)
+
+    @property
+    def plain_share(self) -> bool:
+        return self.share_dev_count > 1 and not self.soft_share
+
+    def check_fit(self, chips: Collection[Chip]) -> None:
+        """Raises Refusal if the machine cannot do what the settings ask."""
+        if len(bases := {chip.base for chip in chips}) > 1:
+            raise Refusal(f"a node can have one kind of chip, not {' and '.join(sorted(bases))}")
+        dynamic = "presetVirtualDevice=false"
+        for chip in chips:
+            kind, split = chip.family, bool(chip.vnpus)
+            for wrong, rule in (
+                (self.dynamic and kind not in (P310, B910), f"{dynamic} needs a 310P or a 910B"),
+                (self.dynamic and chip.is_duo, f"{dynamic} does not work on an Atlas 300I Duo"),
+                (
+                    self.plain_share and kind not in (P310, B310),
+                    "shareDevCount needs a 310P or 310B",
+                ),
+                (
+                    self.share_dev_count > 1 and kind == P310 and split,
+                    "shareDevCount needs no vNPUs",
+                ),
+                (self.use_310p_mixed_insert and kind != P310, "use310PMixedInsert needs a 310P"),
+                (self.use_single_die_mode and kind != A3, "useSingleDieMode needs an A3"),
+            ):
+                if wrong:
+                    has = " with vNPUs" * split
+                    raise Refusal(
+                        f"{rule}, and chip {chip.phy} is a {chip.name}{has}; change the setting"
+                    )
+
+
+_DIRECTORY = "softShareDevConfigDir"

@@ -1,0 +1,22 @@
+"""The node at one moment. Hooks and the publisher share these, and no mutable state."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from devplug.drivers.ascend.catalogue import Catalogue
+from devplug.drivers.ascend.health import Verdict
+from devplug.drivers.ascend.holdings import Holding
+from devplug.kube.pods import Pod
+
+
+class Snapshot(NamedTuple):
+    catalogue: Catalogue
+    verdicts: Mapping[int, Verdict]  # by physical ID
+    held: Sequence[Holding]  # oldest first
+    pods: Mapping[str, Pod]  # by UID
+    pods_known: bool
+
+    def is_live(self, holding: Holding) -> bool:
+        """In doubt, it is."""
+        pod = self.pods.get(holding.pod)
+        return pod.live if pod else not (self.pods_known and holding.pod)

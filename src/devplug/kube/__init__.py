@@ -1,0 +1,1 @@
+"""The Kubernetes API server, for the drivers and targets that need it."""

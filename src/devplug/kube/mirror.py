@@ -1,0 +1,105 @@
+"""A local copy of some objects, kept current by a watch."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+from devplug.kube.api import Api, ApiError, Kind, Object
+
+T = TypeVar("T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 15.0
+_RELIST = 900.0  # a connection that died in silence would otherwise be waited on for ever
+_STABLE = 30.0
+
+
+class Mirror(Generic[T]):
+    """`items`, by UID, is replaced and never changed, so any thread may read it.
+
+    It stands while the API server is away; `error` then says why.
+    """
+
+    def __init__(
+        self,
+        api: Api,
+        kind: Kind,
+        fields: Mapping[str, str],
+        *,
+        namespace: str | None = None,
+        parse: Callable[[Object], T],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.items: Mapping[str, T] = {}
+        self.synced = False
+        self.error: ApiError | None = None
+        self._api, self._query = api, (kind, fields, namespace)
+        self._parse, self._on_change = parse, on_change
+        self._versions: dict[str, int] = {}
+        self._seen = 0  # everything up to this version is in `items`
+
+    async def run(self) -> None:
+        pause = _FIRST_PAUSE
+        while True:
+            began = time.monotonic()
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_RELIST * random.uniform(1, 1.5)):
+                        await self._follow()
+            except ApiError as error:
+                if error.code != 410:  # an expired watch needs only a new list
+                    self.error = error
+                    self._on_change()
+            if time.monotonic() - began > _STABLE:
+                pause = _FIRST_PAUSE
+            await asyncio.sleep(pause * random.uniform(0.5, 1))  # not every node at once
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+    async def relist(self) -> str:
+        objects, version = await self._api.list(*self._query)
+        if int(version) >= self._seen:
+            ahead = {uid: own for uid, own in self._versions.items() if own > int(version)}
+            listed = {one["metadata"]["uid"]: one for one in objects}
+            self._versions = {uid: _version(one) for uid, one in listed.items()} | ahead
+            kept = {uid: self.items[uid] for uid in ahead}
+            self.items = {uid: self._parse(one) for uid, one in listed.items()} | kept
+            self._seen = int(version)
+        self.synced = True
+        self._on_change()
+        return version
+
+    def note(self, written: Object) -> None:
+        """Take in the answer to a write, which an older event then cannot undo."""
+        uid, version = written["metadata"]["uid"], _version(written)
+        if version > max(self._seen, self._versions.get(uid, 0)):
+            self._versions[uid] = version
+            self.items = {**self.items, uid: self._parse(written)}
+
+    async def _follow(self) -> None:
+        self._seen, self._versions = 0, {}  # versions go back when etcd is restored
+        version = await self.relist()
+        # Not at once: a watch that is always refused must not look mended after each list.
+        mended = asyncio.get_running_loop().call_later(1, self._mended)
+        try:
+            async for what, changed in self._api.watch(*self._query, version):
+                uid = changed["metadata"].get("uid")
+                if what == "DELETED":
+                    self._versions.pop(uid, None)
+                    self.items = {key: one for key, one in self.items.items() if key != uid}
+                elif uid:
+                    self.note(changed)
+                self._seen = max(self._seen, _version(changed))
+                self._on_change()
+        finally:
+            mended.cancel()
+
+    def _mended(self) -> None:
+        if self.error:
+            self.error = None
+            self._on_change()
+
+
+def _version(one: Object) -> int:
+    return int(one["metadata"]["resourceVersion"])

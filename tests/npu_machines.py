@@ -1,0 +1,66 @@
+"""Made-up Ascend servers, for the stand-in libdcmi.so."""
+
+import shutil
+
+from native_libraries import Facts, build
+
+KINDS = {
+    "910B": {"name": "910B3", "cores": 20, "hbm": 65536, "board": 0x30},
+    "910A": {"name": "910ProB", "cores": 32, "hbm": 32768},
+    "A3": {"name": "Ascend910", "cores": 48, "hbm": 65536, "board": 0xB0, "pod_type": 0},
+    "310P": {"name": "310P3", "cores": 8, "product": "Atlas 300I Pro"},
+    "310B": {"name": "310B1"},
+    "310": {"name": "310"},
+    "950": {"name": "Ascend950PR", "hbm": 131072, "pod_type": 1},
+}
+SEPARATE, HARMLESS, LINK_DOWN = 0x80CD8009, 0x80E21007, 0x81078603
+
+
+class Npus(Facts):
+    """On a 950, logic IDs run against physical ones, so that a mix-up shows."""
+
+    def __init__(self, directory, machine=None):
+        super().__init__(directory)
+        self.machine = machine
+        self.env = {
+            "STAND_IN_DCMI": str(directory),
+            "LD_LIBRARY_PATH": str(build("dcmi.c", "libdcmi.so")),
+        }
+
+    def plug(self, kind, count, per_card=1, **facts):
+        (self.directory / "vnpus").mkdir(exist_ok=True)
+        self.set("generation", 2 if kind == "950" else 1)
+        self.set("per_card", per_card)
+        for logic in range(count):
+            phy = count - 1 - logic if kind == "950" else logic
+            for name, value in (KINDS[kind] | facts | {"phy": phy}).items():
+                self.set(f"{logic}/{name}", value)
+            if self.machine:
+                self._add_to_sysfs(logic, numa=2 * logic // count)
+        if self.machine:
+            self.machine.add("/dev/davinci_manager", "/dev/hisi_hdc")
+        return self
+
+    def unplug(self, logic):
+        shutil.rmtree(self.directory / str(logic))
+
+    def fault(self, logic, *codes):
+        self.set(f"{logic}/codes", " ".join(map(str, codes)))
+
+    def split(self, logic, *templates):
+        for offset, template in enumerate(templates):
+            self.set(f"vnpus/{100 + 16 * logic + offset}", f"{logic} {template}")
+
+    def vnpus(self):
+        try:
+            return {int(path.name): path.read_text() for path in self.directory.glob("vnpus/*")}
+        except FileNotFoundError:  # just destroyed
+            return self.vnpus()
+
+    def _add_to_sysfs(self, logic, numa):
+        address = f"0000:{0xC0 + logic:02x}:00.0"
+        place = f"devices/pci0000:{0xB0 + numa:02x}/{address}"
+        if not self.machine.path(f"/sys/bus/pci/devices/{address}").exists():
+            self.machine.add(f"/sys/{place}/numa_node")
+            self.machine.path(f"/sys/{place}/numa_node").write_text(f"{numa}\n")
+            self.machine.link(f"/sys/bus/pci/devices/{address}", f"../../../{place}")
