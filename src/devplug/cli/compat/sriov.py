@@ -63,6 +63,7 @@ def _flags(arguments: Sequence[str]) -> Flags:
     flags = Flags(arguments, with_value, ("use-cdi", "logtostderr", "alsologtostderr"))
     if "use-cdi" in flags.given and not flags.given.keys().isdisjoint(_ENTRY_POINT):
         flags.given["use-cdi"] = ["true"]  # the entry point turns it on whatever the value
+    flags.switch("use-cdi")  # refuses a bad value before any file is read
     return flags
 
 

@@ -46,6 +46,7 @@ class Handover:
     async def clear(self, resource: str, ids: Sequence[str]) -> None:
         """End the allocations that are in the way, or raise Refusal."""
         offered_free = self._offered_free.pop(resource, set())
+        await self._end_unrecorded(resource, ids)
         entries = self._checkpoint.read()
         if any(pod.uid for pod in self._holders(resource, ids, entries)):
             entries = await self._checkpoint.fresh(self._patience.rewrite)
@@ -66,6 +67,18 @@ class Handover:
                     "track of that; create this pod again"
                 )
         self._holdings.end(gone)
+
+    async def _end_unrecorded(self, resource: str, ids: Sequence[str]) -> None:
+        """An answer that was lost may be asked for again under other IDs, so undo it first."""
+
+        def unrecorded(entries: list[Entry] | None) -> list[Pod]:
+            ownerless = (pod for pod in self._holdings.pods(entries) if pod.uid is None)
+            return [pod for pod in ownerless if _ids([pod], resource) - {*ids}]
+
+        if earlier := unrecorded(self._checkpoint.read()):
+            entries = await self._checkpoint.fresh(self._patience.rewrite)
+            if entries is not None:
+                self._holdings.end([pod for pod in unrecorded(entries) if pod in earlier])
 
     async def _may_reuse(
         self, pod: Pod, resource: str, ids: list[str], offered_free: set[str]
