@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 E2E ?= tests/e2e
 
-.PHONY: demo test lint e2e e2e-vm bench bench-placement bench-topology bench-docker proto
+.PHONY: demo test lint e2e e2e-vm bench bench-placement bench-topology bench-docker bench-dra proto
 
 demo: $(READY)
 	$(BIN)/devplug demo
@@ -34,6 +34,9 @@ bench-topology: $(READY)
 
 bench-docker: $(READY)
 	$(BIN)/python -m tools.realnode --docker-only -- $(BIN)/python -m tools.bench.docker
+
+bench-dra: $(READY)
+	$(BIN)/python -m tools.realnode -- $(BIN)/python -m tools.bench.dra
 
 bench: $(READY)
 	$(if $(PEER),,$(error give the program to compare with: make bench PEER=path/to/generic-device-plugin))

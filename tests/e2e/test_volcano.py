@@ -1,10 +1,12 @@
 """The hand-shake against the real API server. The embedded kubelet admits in any order asked."""
 
 import json
+import os
 import shutil
 import signal
 import threading
 import uuid
+from pathlib import Path
 
 import pytest
 from e2e.api_server import Account, Line, api, documented_rights
@@ -14,6 +16,7 @@ from e2e.volcano import (
     CONFIG_MAPS,
     CORES,
     MARK,
+    P310,
     PODS,
     REAL,
     TOKENS,
@@ -33,6 +36,12 @@ from devplug.testing import Rejected
 DYNAMIC = {"presetVirtualDevice": False}
 SOFT = {"shareDevCount": 100, "softShareDevConfigDir": "/shm"}
 NPU = "huawei.com/npu"
+READER = [
+    {
+        "name": "ASCEND_VISIBLE_DEVICES",
+        "valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{B910}']"}},
+    }
+]
 
 
 class Node:
@@ -180,11 +189,8 @@ def test_pods_admitted_out_of_order_trade_chips_and_say_so(node, npus):
 def test_a_pod_that_reads_its_own_annotation_overrides_the_map(node, npus):
     npus.plug("910B", 4)
     node.start()
-    source = {"fieldRef": {"fieldPath": f"metadata.annotations['{B910}']"}}
     node.create("a", chips(2), {B910: 1})
-    node.create(
-        "b", chips(3), {B910: 1}, env=[{"name": "ASCEND_VISIBLE_DEVICES", "valueFrom": source}]
-    )
+    node.create("b", chips(3), {B910: 1}, env=READER)
     reader = node.admit("b")
     assert visible(node.admit("a")) == ["2"]
     npus.fault(3, SEPARATE)
@@ -442,7 +448,8 @@ def test_a_950_s_logic_ids_and_custom_names_are_translated_once(node, npus, mach
     node.start()
     pod = node.run("a", placed(NPU, "npu-1"), {NPU: 1})
     npus.fault(1, SEPARATE)
-    wait(lambda: node.sick(NPU) == pod.ids and annotations("a").get(REAL) == "npu-2")
+    wait(lambda: node.sick(NPU) == pod.ids and annotations("a").get(REAL) == "npu-1")
+    wait(lambda: device_list(node.name).get(f"{NPU}-Unhealthy") == "npu-2")
     assert visible(pod) == ["1"]
     assert json.loads(node.metadata("annotations")["baseDeviceInfos"])["npu-2"]["DeviceID"] == 1
     assert node.metadata("labels")["huawei.com/topotree.rackid"] == "7"
@@ -501,3 +508,87 @@ def test_without_auto_stowing_a_recovered_chip_waits_for_the_admin(node, npus):
     assert (node.sick(B910), node.metadata("labels")["servertype"]) == (["Ascend910-1"], "own")
     api("PATCH", node.path, {"metadata": {"labels": {f"{B910}-Recover": None}}})
     wait(lambda: not node.sick(B910) and not node.daemon.problems())
+
+
+def test_a_pod_that_reads_its_own_annotation_is_refused_if_another_took_its_chip(node, npus):
+    npus.plug("910B", 4)
+    node.start()
+    node.create("a", chips(2), {B910: 1}, env=READER)
+    assert visible(node.run("b", chips(3), {B910: 1})) == ["2"]
+    with pytest.raises(Rejected, match="chip 2 is held by pod default/b"):
+        node.admit("a")
+
+
+def test_without_the_runtime_the_annotation_overrides_nothing(node, npus):
+    npus.plug("910B", 4)
+    node.start(runtime=False)
+    node.create("a", chips(2), {B910: 1}, env=READER)
+    pods = node.run("b", chips(3), {B910: 1}, env=READER), node.admit("a")
+    assert [pod.edits.nodes[-1].host_path for pod in pods] == ["/dev/davinci2", "/dev/davinci3"]
+
+
+def test_traded_vnpus_are_written_where_the_scheduler_counts_them(node, npus):
+    npus.plug("310P", 2)
+    node.start(**DYNAMIC)
+    node.create("a", placed(CORES, "0-vir04_3c"), {CORES: 4})
+    node.run("b", placed(CORES, "1-vir04"), {CORES: 4})
+    wait(lambda: REAL in annotations("b"))
+    node.admit("a")
+    wait(lambda: [annotations(name)[CORES] for name in "ab"] == ["1-vir04", "0-vir04_3c"])
+    assert npus.vnpus() == {100: "0 vir04_3c", 116: "1 vir04"}
+
+
+def test_a_pod_that_volcano_did_not_place_is_named_for_taking_a_chip(node, npus):
+    npus.plug("910B", 4)
+    node.start()
+    node.create("a", chips(2), {B910: 1})
+    node.run("plain", {}, {B910: 1})
+    with pytest.raises(Rejected, match="plain, which Volcano did not place, has the devices of"):
+        node.admit("a")
+
+
+def test_a_live_pod_s_vnpu_comes_back_under_its_id(node, npus):
+    npus.plug("310P", 1)
+    node.start(**DYNAMIC)
+    node.run("a", placed(CORES, "0-vir02"), {CORES: 2})
+    npus.set("fail-create", -8005)
+    npus.set("vnpus/100", None)
+    wait(lambda: "the vNPU 100 of pod default/a has vanished" in node.daemon.problems())
+    npus.set("fail-create", None)
+    assert visible(node.run("b", placed(CORES, "0-vir01"), {CORES: 1})) == ["101"]
+    assert npus.vnpus() == {100: "0 vir02", 101: "0 vir01"}
+
+
+def test_the_rights_of_the_vendor_s_310_manifests_are_enough(node, npus):
+    pods, nodes, config_maps = documented_rights("ascend.md")
+    node.account = Account([pods, nodes, config_maps | {"verbs": ["get", "create", "update"]}])
+    node.account.kubeconfig(Path(os.environ["KUBECONFIG"]))
+    npus.plug("310P", 2).split(0, "vir04")
+    node.start()
+    wait(lambda: device_list(node.name).get(P310) == "Ascend310P-1")
+    npus.fault(1, SEPARATE)
+    wait(lambda: device_list(node.name)[f"{P310}-Unhealthy"] == "Ascend310P-1")
+    listed = json.loads(node.metadata("annotations")["baseDeviceInfos"])
+    assert list(listed) == ["Ascend310P-1", "Ascend310P-4c-100-0"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "section", "resource", "choice", "written", "free"),
+    [
+        ("950", {}, NPU, "npu-0", {REAL: "npu-0"}, "npu-0"),
+        ("310P", DYNAMIC, CORES, "1-vir01", {}, "Ascend310P-0"),  # stopped before its write-back
+    ],
+)
+def test_adoption_reads_the_vendor_s_numbers(
+    node, npus, kubelet, serve, kind, section, resource, choice, written, free
+):
+    npus.plug(kind, 2).split(1, *["vir01"] * bool(section))
+    vendor = serve(Plain("npu-core-0" if section else "npu-0", resource=resource))
+    wait(lambda: kubelet.allocatable(resource))
+    node.run("a", placed(resource, choice, **written, **{"predicate-time": MARK}), {resource: 1})
+    vendor.stop()
+    wait(lambda: not kubelet.allocatable(resource))
+    node.start(**section)
+    wait(lambda: TOKENS in annotations("a"))
+    wait(lambda: device_list(node.name).get(P310 if section else NPU) == free)
+    assert annotations("a")[REAL] == written.get(REAL, "Ascend310P-1c-116-1_1")

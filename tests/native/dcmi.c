@@ -198,13 +198,14 @@ int dcmi_create_vdevice(int c, int d, struct create_in *in, struct create_out *o
     int logic = c * per_card() + d, used = atoi(in->template + 3);
     char template[16];
     CHECK("create");
-    if (in->vdev_id != 0xFFFFFFFF || in->vfg_id != 0xFFFFFFFF) return -8001;
+    if (in->vfg_id != 0xFFFFFFFF) return -8001;
     *out = (struct create_out){.vfg_id = 1};
     for (u32 vdev = 115 + 16 * logic; vdev >= 100 + 16u * logic; vdev--) {
         int cores = vnpu(logic, vdev, template);
         used += cores;
         if (!cores) out->vdev_id = vdev;
     }
+    if (in->vdev_id != 0xFFFFFFFF) out->vdev_id = in->vdev_id;
     if (used > FACT("cores", 0)) return -8020;
     FILE *file = fopen(place("vnpus/%u", out->vdev_id), "w");
     fprintf(file, "%d %s", logic, in->template);

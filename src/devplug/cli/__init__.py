@@ -24,7 +24,18 @@ class _Commands(LazyGroup):
     "devplug",
     cls=_Commands,
     package=__name__,
-    modules=("serve", "devices", "status", "explain", "check", "run", "release", "demo", "compat"),
+    modules=(
+        "serve",
+        "devices",
+        "status",
+        "classes",
+        "explain",
+        "check",
+        "run",
+        "release",
+        "demo",
+        "compat",
+    ),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="devplug %(version)s")

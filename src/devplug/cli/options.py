@@ -47,6 +47,12 @@ hook_timeout = click.option(
     metavar="SECONDS",
     help="The deadline for each call of a plugin.",
 )
+dra_name = click.option(
+    "--dra-name",
+    multiple=True,
+    metavar="RES=NAME",
+    help="DRA: another name for a resource's driver and DeviceClass.",
+)
 output = click.option(
     "-o", "--output", type=click.Choice(["text", "json"]), default="text", help="How to print."
 )

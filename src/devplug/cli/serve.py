@@ -6,15 +6,13 @@ import click
 
 from devplug.cli import daemon_socket, options
 from devplug.daemon import logs, process
-from devplug.daemon.settings import Settings
+from devplug.daemon.settings import TARGETS, Settings
 
 
 @click.command("serve")
 @options.config
 @options.plugin
-@click.option(
-    "--target", type=click.Choice(["kubelet", "docker"]), default="kubelet", help="What to serve."
-)
+@click.option("--target", type=click.Choice(TARGETS), default="kubelet", help="What to serve.")
 @click.option(
     "--registration",
     type=click.Choice(["direct", "watcher"]),
@@ -26,6 +24,8 @@ from devplug.daemon.settings import Settings
 @options.kubelet_dir
 @options.state_dir
 @options.hook_timeout
+@click.option("--cdi-dir", metavar="DIR", help="DRA: where specs go. [default: /var/run/cdi]")
+@options.dra_name
 @daemon_socket.option
 @click.option("--group", help="Docker: who may use the socket, besides root.")
 @click.option(

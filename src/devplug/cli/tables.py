@@ -19,7 +19,7 @@ def devices(found: Report, *, why: bool) -> None:
         table(("ID", "REPLICAS", "HEALTH", "NUMA", "GIVES"), map(_device_row, pool["devices"]))
     if not found["pools"]:
         say("No resource is offered.")
-    if why:
+    if why and (found["skipped"] or not found["problems"]):
         say("Left out:" if found["skipped"] else "Nothing was left out.")
         _skipped(found["skipped"])
     elif found["skipped"]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from devplug.config.document import Document
 from devplug.daemon import defaults, http
+from devplug.daemon.exclusion import Exclusion
 from devplug.daemon.pages import Pages
 from devplug.daemon.reload import ConfigFile
 from devplug.daemon.settings import Settings
@@ -61,12 +62,13 @@ async def running(
     runtime = Runtime(
         root=settings.root,
         state_dir=settings.state_dir,
-        target="docker" if settings.docker else "kubelet",
-        keeps_every_allocation=bool(settings.docker),
+        target=settings.target,
+        keeps_every_allocation=settings.target != "kubelet",
         timing=settings.timing,
     )
     engine = Engine(runtime)
     async with contextlib.AsyncExitStack() as stack:
+        stack.callback(Exclusion(engine, settings).close)
         stack.push_async_callback(engine.close)
         target = _target(engine, settings)
         stack.push_async_callback(target.close)
@@ -91,6 +93,10 @@ def _target(engine: Engine, settings: Settings) -> Target:
         from devplug.targets.docker.target import DockerTarget
 
         return DockerTarget(engine, settings.docker)
+    if settings.dra:
+        from devplug.targets.dra.target import DraTarget
+
+        return DraTarget(engine, settings.dra, settings.kubelet.kubelet_dir)
     from devplug.targets.kubelet.target import KubeletTarget
 
     return KubeletTarget(engine, settings.kubelet)

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,10 @@ from devplug.engine.core import Engine
 from devplug.engine.runtime import Timing
 from devplug.model.errors import BadInput, suggest
 from devplug.targets.docker.settings import DockerSettings
+from devplug.targets.dra.settings import DraSettings
 from devplug.targets.kubelet.settings import KubeletSettings, Route
+
+TARGETS = ("kubelet", "dra", "docker")
 
 PathLike = str | os.PathLike[str]
 
@@ -23,11 +26,16 @@ class Settings:
     state_dir: Path
     kubelet: KubeletSettings
     docker: DockerSettings | None = None  # if that is the target
+    dra: DraSettings | None = None  # likewise
     listen: str | None = None
     timing: Timing = field(default_factory=Timing)
     stop_signals: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT)
     renew_signals: tuple[int, ...] = ()
     more_metrics: Callable[[Engine], Iterable[str]] | None = None
+
+    @property
+    def target(self) -> str:
+        return "docker" if self.docker else "dra" if self.dra else "kubelet"
 
     @classmethod
     def of(
@@ -41,12 +49,14 @@ class Settings:
         registration: Route = "direct",
         listen: str | None = None,
         hook_timeout: float = Timing.hook_timeout,
+        cdi_dir: PathLike | None = None,
+        dra_name: Sequence[str] = (),
         **docker: Any,
     ) -> Self:
         """From flags or arguments. What is left out comes from the environment."""
         for name, value, choices in (
-            ("target", target, ["kubelet", "docker"]),
-            ("registration", registration, ["direct", "watcher"]),
+            ("target", target, TARGETS),
+            ("registration", registration, ("direct", "watcher")),
         ):
             if value not in choices:
                 raise BadInput(f"unknown {name} {value!r}; {suggest(str(value), choices)}")
@@ -62,6 +72,7 @@ class Settings:
                 route=registration,
             ),
             docker=DockerSettings.of(**docker) if target == "docker" else None,
+            dra=DraSettings.of(cdi_dir, dra_name) if target == "dra" else None,
             listen=listen,
             timing=Timing(hook_timeout=hook_timeout),
         )

@@ -7,7 +7,7 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from devplug.engine.hooks import Hooks
 from devplug.engine.ledger import Ledger
@@ -19,9 +19,20 @@ from devplug.model.allocations import Allocation, Owner
 from devplug.model.devices import Device, Pool
 from devplug.model.edits import Edits
 from devplug.model.errors import HookFailed, Refusal
+from devplug.model.frozen import nothing
 
 log = logging.getLogger("devplug")
 _chance = random.Random()  # its own, which a plugin cannot seed
+
+
+class Brief(NamedTuple):
+    """Edits of a kind that is neither in `accepts` nor `needless` are refused."""
+
+    accepts: frozenset[str]
+    needless: frozenset[str] = frozenset()
+    notes: Mapping[str, Any] = nothing()  # the target's own, for the record
+    owner: Owner | None = None
+    params: Mapping[str, Any] = nothing()
 
 
 @dataclass(slots=True)
@@ -30,9 +41,7 @@ class _Attempt:
 
     resource: str
     ids: Sequence[str]
-    accepts: frozenset[str]
-    needless: frozenset[str]
-    notes: Mapping[str, Any]
+    brief: Brief
     answer: asyncio.Future[tuple[Record, Edits]] = field(default_factory=asyncio.Future)
     record: Record | None = None
     has_turn: bool = False
@@ -69,23 +78,12 @@ class Allocator:
         }
 
     async def allocate(
-        self,
-        resource: str,
-        ids: Sequence[str],
-        accepts: frozenset[str],
-        needless: frozenset[str] = frozenset(),
-        notes: Mapping[str, Any] | None = None,
+        self, resource: str, ids: Sequence[str], brief: Brief
     ) -> tuple[Record, Edits]:
-        """Raises Refusal by the deadline. The hook may run on; `release` then follows it.
-
-        Edits of a kind that is neither in `accepts` nor `needless` are refused.
-        """
+        """Raises Refusal by the deadline. The hook may run on; `release` then follows it."""
         if self.blocked:  # waiting would hold up every pod on the node
             raise HookFailed(self.blocked)
-        loop, attempt = (
-            asyncio.get_running_loop(),
-            _Attempt(resource, ids, accepts, needless, notes or {}),
-        )
+        loop, attempt = asyncio.get_running_loop(), _Attempt(resource, ids, brief)
         deadline = loop.call_later(self._runtime.timing.hook_timeout, self._expire, attempt)
         job = self._runtime.tasks.spawn(self._answer(attempt))
         try:
@@ -114,10 +112,12 @@ class Allocator:
         await self._release_all_due()
         attempt.check()
         offer, ids = self._offer(attempt.resource), attempt.ids
-        allocation = _allocation(offer.pool, ids, offer.usable(ids), attempt.accepts)
-        record = Record(allocation, "preparing", time.time(), notes=attempt.notes)
+        allocation = _allocation(offer.pool, ids, offer.usable(ids), attempt.brief)
+        record = Record(allocation, "preparing", time.time(), notes=dict(attempt.brief.notes))
         self.ledger.add(record)
         attempt.record = record
+        if self._runtime.keeps_every_allocation:  # other targets must learn of it before it is used
+            self._changed()
         try:
             edits = self._deliverable(await self._in_turn("allocate", allocation), attempt)
             attempt.check()
@@ -152,7 +152,7 @@ class Allocator:
                 f"{name}.allocate must return Edits, such as allocation.edits, "
                 f"not {type(edits).__name__}"
             )
-        if extra := edits.kinds - attempt.accepts - attempt.needless:
+        if extra := edits.kinds - attempt.brief.accepts - attempt.brief.needless:
             raise HookFailed(
                 f"{name}.allocate asks for {' and '.join(sorted(extra))}, which the "
                 f"{self._runtime.target} target cannot deliver here; check allocation.accepts"
@@ -180,7 +180,9 @@ class Allocator:
         devices = list(
             {pool.by_id[key].id: pool.by_id[key] for key in ids if key in pool.by_id}.values()
         )
-        record = Record(_allocation(pool, ids, devices, accepts, owner), "held", time.time())
+        record = Record(
+            _allocation(pool, ids, devices, Brief(accepts, owner=owner)), "held", time.time()
+        )
         self.ledger.add(record)
 
     async def pre_start(self, resource: str, ids: Sequence[str], accepts: frozenset[str]) -> None:
@@ -190,7 +192,7 @@ class Allocator:
                 break
         else:
             offer = self._offer(resource)
-            allocation = _allocation(offer.pool, ids, offer.devices(ids), accepts)
+            allocation = _allocation(offer.pool, ids, offer.devices(ids), Brief(accepts))
         await self._hooks.call("pre_start", allocation)
 
     def announce(self, record: Record) -> None:
@@ -278,11 +280,7 @@ class Allocator:
 
 
 def _allocation(
-    pool: Pool,
-    ids: Sequence[str],
-    devices: Sequence[Device],
-    accepts: frozenset[str],
-    owner: Owner | None = None,
+    pool: Pool, ids: Sequence[str], devices: Sequence[Device], brief: Brief
 ) -> Allocation:
     return Allocation(
         id=f"{_chance.getrandbits(64):016x}",
@@ -290,6 +288,7 @@ def _allocation(
         ids=ids,
         devices=devices,
         pool_edits=pool.edits,
-        owner=owner,
-        accepts=accepts,
+        owner=brief.owner,
+        params=brief.params,
+        accepts=brief.accepts,
     )

@@ -24,6 +24,7 @@ class Engine:
         self.runners: dict[str, Runner] = {}  # by plugin name
         self.resources: dict[str, Runner] = {}
         self.on_change: Callable[[], None] = lambda: None  # the target's
+        self.screen: Callable[[], None] = lambda: None  # updates `runtime.barred`
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._clashes: set[tuple[str, str]] = set()
         self._wanted: dict[str, Plugin] = {}
@@ -45,6 +46,13 @@ class Engine:
             for record in runner.allocator.ledger.records()
         ]
 
+    def in_use(self, running: bool) -> dict[str, set[str]]:
+        """`Context.in_use`, for a target that keeps every allocation."""
+        ids: dict[str, set[str]] = {}
+        for _, record in self.holdings():
+            ids.setdefault(record.allocation.resource, set()).update(record.allocation.ids)
+        return ids
+
     async def close(self) -> None:
         await cancel(*self._tasks.values())
         await asyncio.gather(*(runner.stop() for runner in self.runners.values()))
@@ -54,7 +62,7 @@ class Engine:
 
     def _add(self, plugin: Plugin) -> None:
         name, tasks = plugin.name, self.runtime.tasks
-        runner = self.runners[name] = Runner(plugin, self.runtime, self._changed)
+        runner = self.runners[name] = Runner(plugin, self.runtime, self.changed)
         releasing = tasks.keep(f"releasing for {name}", runner.allocator.keep_releasing)
 
         async def run() -> None:
@@ -64,11 +72,11 @@ class Engine:
             del self.runners[name], self._tasks[name]
             if name in self._wanted:  # put back while it was stopping
                 self._add(self._wanted[name])
-            self._changed()
+            self.changed()
 
         self._tasks[name] = tasks.keep(f"the plugin {name}", run)
 
-    def _changed(self) -> None:
+    def changed(self) -> None:
         """A resource stays with the plugin that had it first."""
         claims = {runner: runner.resources() for runner in self.runners.values()}
         self.resources = {
@@ -89,6 +97,7 @@ class Engine:
         for clash in self._clashes - clashes:
             self.runtime.problems.clear(clash)
         self._clashes = clashes
+        self.screen()
         self.on_change()
 
 

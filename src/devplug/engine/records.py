@@ -1,6 +1,7 @@
 """An allocation as the ledger holds it, and its stored form."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -42,6 +43,10 @@ def allocation_from_json(stored: dict[str, Any]) -> Allocation:
         "owner": stored["owner"] and Owner(**stored["owner"]),
     }
     return Allocation(**stored | built)
+
+
+def edits_to_json(edits: Edits) -> Any:
+    return json.loads(json.dumps(edits, default=to_json))
 
 
 def edits_from_json(stored: dict[str, Any]) -> Edits:

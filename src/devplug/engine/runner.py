@@ -62,7 +62,7 @@ class Runner:
 
     def offer(self, resource: str) -> Offer:
         pool = self.inventory.pools.get(resource) if self.inventory else None
-        stale = self.allocator.blocked or self._stale
+        stale = self._runtime.barred.get(resource) or self.allocator.blocked or self._stale
         return Offer(pool or Pool(resource, ()), stale, self.allocator.withheld(resource))
 
     async def run(self) -> None:

@@ -34,6 +34,11 @@ class ApiError(Refusal):
         super().__init__(message)
         self.code = code
 
+    @property
+    def passing(self) -> bool:
+        """The API server is away, or throttles."""
+        return self.code in (0, 429) or self.code >= 500
+
 
 def node_name() -> str:
     if not (name := os.environ.get("NODE_NAME")):
@@ -106,8 +111,12 @@ class Api:
             return dict(await self._client.patch(_resource(kind), name, body, namespace=namespace))
 
     async def delete(self, kind: Kind, name: str) -> None:
-        with _explained("delete", kind):
-            await self._client.delete(_resource(kind), name)
+        try:
+            with _explained("delete", kind):
+                await self._client.delete(_resource(kind), name)
+        except ApiError as error:
+            if error.code != 404:
+                raise
 
 
 @functools.cache

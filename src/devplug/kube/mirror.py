@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 15.0
 _RELIST = 900.0  # a connection that died in silence would otherwise be waited on for ever
-_STABLE = 30.0
+_STABLE, _POLL = 30.0, 10.0
 
 
 class Mirror(Generic[T]):
@@ -47,7 +47,7 @@ class Mirror(Generic[T]):
             try:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_RELIST * random.uniform(1, 1.5)):
-                        await self._follow()
+                        await self._follow_or_poll()
             except ApiError as error:
                 if error.code != 410:  # an expired watch needs only a new list
                     self.error = error
@@ -76,6 +76,27 @@ class Mirror(Generic[T]):
         if version > max(self._seen, self._versions.get(uid, 0)):
             self._versions[uid] = version
             self.items = {**self.items, uid: self._parse(written)}
+
+    async def _follow_or_poll(self) -> None:
+        """One named object can also be followed with no right but `get`."""
+        kind, fields, namespace = self._query
+        try:
+            await self._follow()
+        except ApiError as error:
+            if error.code != 403 or "metadata.name" not in fields:
+                raise
+        while True:
+            try:
+                self.note(found := await self._api.get(kind, fields["metadata.name"], namespace))
+                uid = found["metadata"]["uid"]
+                self.items = {key: one for key, one in self.items.items() if key == uid}
+            except ApiError as error:
+                if error.code != 404:
+                    raise
+                self.items = {}
+            self.synced, self.error = True, None
+            self._on_change()
+            await asyncio.sleep(_POLL)
 
     async def _follow(self) -> None:
         self._seen, self._versions = 0, {}  # versions go back when etcd is restored

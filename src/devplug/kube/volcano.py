@@ -30,6 +30,15 @@ class Served(NamedTuple):
     source: str  # whose annotation named the devices
 
 
+class Mark(NamedTuple):
+    """What it takes to undo one."""
+
+    namespace: str
+    name: str
+    uid: str
+    predicate_time: str
+
+
 class Turn(NamedTuple):
     pod: Pod
     source: Pod  # another pod, if that one was given this one's devices by a wrong guess
@@ -80,9 +89,9 @@ class Handshake:
     async def mark(self, pod: Pod) -> None:
         await self._stamp(pod.namespace, pod.name, pod.uid, MARK)
 
-    async def unmark(self, namespace: str, name: str, uid: str, predicate_time: str) -> None:
+    async def unmark(self, mark: Mark) -> None:
         try:
-            await self._stamp(namespace, name, uid, predicate_time)
+            await self._stamp(*mark)
         except ApiError as error:
             if error.code not in (404, 409, 422):  # gone, or its name has passed to another pod
                 raise

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from devplug.linux import sysfs
 
+PCIE_ROOT = "resource.kubernetes.io/pcieRoot"  # the attribute that DRA drivers share
+
 _MODALIAS = re.compile(r"pci:v0000(\w{4})d0000(\w{4})sv\w{8}sd\w{8}bc(\w\w)sc(\w\w)")
 _ARPHRD = {1: "ether", 32: "infiniband"}
 
@@ -17,8 +19,11 @@ def numa_node(root: str | os.PathLike[str], address: str) -> int | None:
 
 def root_complex(root: str | os.PathLike[str], address: str) -> str:
     """Such as pci0000:00, or "" if unknown."""
-    place = os.path.realpath(f"{root}/sys/bus/pci/devices/{address}")
-    found = re.search(r"/sys/devices/(?:.*?/)??(pci[0-9a-f]{4,}:[0-9a-f]{2})/", place)
+    try:
+        place = os.readlink(f"{root}/sys/bus/pci/devices/{address}")
+    except OSError:
+        return ""
+    found = re.search(r"/(pci[0-9a-f]{4,}:[0-9a-f]{2})/", place)
     return found[1] if found else ""
 
 

@@ -4,9 +4,26 @@ import contextlib
 import os
 import socket
 import struct
+import zlib
 from pathlib import Path
 
+from devplug.model.errors import BadInput
+
 MAX_PATH = 107
+
+
+def socket_name(resource: str, instance: str) -> str:
+    """Of one length for any resource, and never the name that another instance uses."""
+    return f"devplug-{zlib.crc32(resource.encode()):08x}-{instance}.sock"
+
+
+def check_room(directory: Path) -> None:
+    path = directory.absolute() / socket_name("", "000000")
+    if (excess := len(os.fsencode(path)) - MAX_PATH) > 0:
+        raise BadInput(
+            f"{directory} is {excess} bytes too long to hold sockets, whose paths have "
+            f"{MAX_PATH} bytes at most; give --kubelet-dir a shorter path or a symlink"
+        )
 
 
 def identity(path: Path) -> tuple[int, int] | None:

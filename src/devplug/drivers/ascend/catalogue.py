@@ -46,15 +46,26 @@ class Catalogue:
     def tokens_per_chip(self, chip: Chip) -> int:
         return chip.cores if self.config.dynamic else PERCENT if self.config.soft_share else 1
 
-    def name(self, part: Part) -> str:
+    def name(self, part: Part, *, on_pod: bool = False) -> str:
+        """On a pod that Volcano placed, a 950 goes by its logic ID."""
         chip = self.chips[part.phy]
         if vnpu := chip.vnpu(part.vdev):
             group = f"_{vnpu.group}" if self.config.dynamic else ""
             return self.names.vnpu(chip, vnpu) + group
-        return self.names.chip(chip) + ("" if part.share is None else f"-{part.share}")
+        shown = chip.number if on_pod and self.scheduled else chip.phy
+        return f"{self.names.prefix(chip)}{shown}" + (
+            "" if part.share is None else f"-{part.share}"
+        )
 
-    def find(self, name: str, *, by_scheduler: bool = False) -> Part | None:
-        """The part that exists under this name. On a 950 the scheduler counts in logic IDs."""
+    def parts(self, chip: Chip) -> list[Part]:
+        """What the chip consists of now."""
+        if chip.vnpus:
+            return [Part(chip.phy, one.vdev) for one in chip.vnpus if one.template in chip.suffixes]
+        shares = range(self.config.share_dev_count) if self.config.plain_share else [None]
+        return [Part(chip.phy, share=share) for share in shares]
+
+    def find(self, name: str) -> Part | None:
+        """The part that a pod's annotation names, if it exists."""
         own = self.names.internal(self.first, name)
         fields = own.removeprefix(f"{self.names.type(self.first)}-").split("-")
         if own == "-".join(fields):
@@ -64,7 +75,7 @@ class Catalogue:
             chip = self.chips.get(-1 if phy is None else phy)
             return Part(chip.phy, vdev) if chip and chip.vnpu(vdev) else None
         numbers = [number(one) for one in fields]
-        chips = {chip.number if by_scheduler else phy: phy for phy, chip in self.chips.items()}
+        chips = {chip.number: phy for phy, chip in self.chips.items()}
         if (
             None in numbers
             or len(numbers) != 1 + self.config.plain_share

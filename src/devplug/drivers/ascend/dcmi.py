@@ -166,8 +166,8 @@ class Dcmi:
         )
         return Partition(int(total.computing.cores), tuple(vnpus))
 
-    def create_vnpu(self, at: Address, template: str) -> int:
-        wanted = abi.CreateIn(_AUTOMATIC, _AUTOMATIC, template.encode())
+    def create_vnpu(self, at: Address, template: str, vdev: int = _AUTOMATIC) -> int:
+        wanted = abi.CreateIn(vdev, _AUTOMATIC, template.encode())
         return int(self._fill(abi.CreateOut(), "create_vdevice", *at, byref(wanted)).vdev)
 
     def destroy_vnpu(self, at: Address, vdev: int) -> None:

@@ -41,10 +41,7 @@ def deliver(
             raise Refusal("a vNPU can only go to a container; use docker run")
         logic_ids = ",".join(map(str, sorted(chips[part.phy].logic for part in parts)))
         return hccl.merge(Edits(env={"ASCEND_RT_VISIBLE_DEVICES": logic_ids}))
-    wanted = config.runtime
-    if wanted is None:  # the vendor's runtime sets it in every container, so also in this one
-        wanted = os.environ.get("ASCEND_DOCKER_RUNTIME") == "True"
-    if wanted and not config.use_310p_mixed_insert and first.product != _SOC:
+    if uses_runtime(catalogue):
         runtime = "ascend" if "runtime" in accepts else None
         return hccl.merge(Edits(env=_variables(parts, catalogue), runtime=runtime))
     root = str(context.root).rstrip("/")
@@ -57,6 +54,13 @@ def deliver(
             mounts=[Mount(path, read_only=True) for path in files if os.path.exists(root + path)],
         )
     )
+
+
+def uses_runtime(catalogue: Catalogue) -> bool:
+    wanted = catalogue.config.runtime
+    if wanted is None:  # the vendor's runtime sets it in every container, so also in this one
+        wanted = os.environ.get("ASCEND_DOCKER_RUNTIME") == "True"
+    return wanted and not catalogue.config.use_310p_mixed_insert and catalogue.first.product != _SOC
 
 
 def own_node(part: Part, chip: Chip) -> DeviceNode:

@@ -94,9 +94,8 @@ def _free(chip: Chip, now: Snapshot) -> Iterator[Part]:
         if sum(one.percent for one in quotas) < PERCENT and not spent:
             yield whole
         return
-    shares = [Part(chip.phy, share=n) for n in range(config.share_dev_count)]
     taken = {part for one in live for part in one.parts}
-    yield from (part for part in (shares if config.plain_share else [whole]) if part not in taken)
+    yield from (part for part in now.catalogue.parts(chip) if part not in taken)
 
 
 def _fault(kind: str, name: str, level: str, faults: Mapping[int, Fault]) -> dict[str, Any]:

@@ -19,14 +19,15 @@ from devplug import (
     Skipped,
     parse_section,
 )
+from devplug.drivers import refuse_params
 from devplug.drivers.ascend import (
     delivery,
     device_info,
     fault_rules,
     hccs,
-    holdings,
     names,
     pod_facts,
+    tenancies,
 )
 from devplug.drivers.ascend.catalogue import Catalogue, Part
 from devplug.drivers.ascend.chips import A3
@@ -93,10 +94,11 @@ class Ascend(Plugin):
             if not self._set_up:
                 self._restore(now)
                 self._set_up = True
+            now = self._mend(now)
         if self._publisher:
             self._publisher.offer(now)
         swapped = "; ".join(sorted(set(pod_facts.mismatches(now))))
-        self.context.report("swaps", swapped and f"{swapped}; huawei.com/AscendReal has the truth")
+        self.context.report("swaps", swapped)
         yield from pools(now.catalogue, now.verdicts, now.held)
         yield from (*self._hardware.skipped, *now.catalogue.skipped, *_strays(now))
 
@@ -113,6 +115,7 @@ class Ascend(Plugin):
         return [ids[phy] for phy in hccs.choose(catalogue.chips, free, required, request.count)]
 
     def allocate(self, allocation: Allocation) -> Edits:
+        refuse_params(allocation)
         self._read_hardware()
 
         def deliver(parts: Sequence[Part]) -> Edits:
@@ -174,7 +177,7 @@ class Ascend(Plugin):
             in_use = (
                 context.in_use().get(catalogue.scheduled, set()) if catalogue.scheduled else set()
             )
-            held = holdings.current(context.allocations(), catalogue, pods, in_use)
+            held = tenancies.current(context.allocations(), catalogue, pods, in_use)
             now = Snapshot(catalogue, {}, held, pods, bool(cluster and cluster.pods.synced))
             if cluster and cluster.device_info.synced:
                 listed = device_info.in_quarantine(data(cluster.device_info), catalogue)
@@ -185,11 +188,21 @@ class Ascend(Plugin):
 
     def _adopt(self, now: Snapshot) -> None:
         """The pod's annotations will be gone by the time of the release."""
-        for holding in now.held:
-            allocation = holding.allocation
-            if allocation and not allocation.memo and holding.resource == now.catalogue.scheduled:
+        for tenancy in now.held:
+            allocation = tenancy.allocation
+            if allocation and not allocation.memo and tenancy.resource == now.catalogue.scheduled:
                 with contextlib.suppress(LookupError):  # released meanwhile
-                    self.context.remember(allocation, **holding.memo)
+                    self.context.remember(allocation, **tenancy.memo)
+
+    def _mend(self, now: Snapshot) -> Snapshot:
+        """A reboot or npu-smi may have taken a live pod's vNPU."""
+        try:
+            mended = self._workshop.restore_vnpus(now)
+        except Refusal as error:
+            self.context.report("vNPUs", str(error))
+            return now
+        self.context.report("vNPUs", None)
+        return self._look() if mended else now
 
     def _restore(self, now: Snapshot) -> None:
         """What a reboot wipes."""
@@ -199,10 +212,10 @@ class Ascend(Plugin):
             except DcmiError as error:
                 if self._config.use_single_die_mode or not error.lacking:
                     raise
-        for holding in now.held:
+        for tenancy in now.held:
             try:
-                if now.is_live(holding):
-                    self._workshop.write_files(holding)
+                if now.is_live(tenancy):
+                    self._workshop.write_files(tenancy)
             except (OSError, LookupError, Refusal) as error:
                 self.context.report("files", f"cannot restore a pod's quota files: {error!r}")
 

@@ -42,9 +42,10 @@ def annotations(catalogue: Catalogue, present: Mapping[str, str]) -> dict[str, s
     infos: dict[str, dict[str, Any]] = {}
     for chip in catalogue.chips.values():
         info = {"IP": "" if inference else chip.ip, "SuperDeviceID": chip.super_pod.sdid}
-        infos[catalogue.names.chip(chip)] = info | (
-            {"DeviceID": chip.logic} if chip.family == A5 else {}
-        )
+        if chip.family == A5:
+            info["DeviceID"] = chip.logic
+        # A vNPU's name here is what makes the scheduler heed the ConfigMap's free list.
+        infos |= {catalogue.name(part).partition("_")[0]: info for part in catalogue.parts(chip)}
     found = {
         "baseDeviceInfos": go_json(dict(sorted(infos.items()))),
         "superPodID": str(first.super_pod.id),

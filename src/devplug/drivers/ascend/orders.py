@@ -7,6 +7,7 @@ from typing import NamedTuple
 from devplug import Refusal
 from devplug.drivers.ascend.catalogue import Catalogue, Part, number
 from devplug.drivers.ascend.chips import template_cores
+from devplug.drivers.ascend.delivery import uses_runtime
 from devplug.drivers.ascend.schema import PERCENT
 from devplug.kube.pods import Pod
 
@@ -14,6 +15,7 @@ MAX_PARTS = 100
 
 _MAX_ANNOTATION = 4096
 _QUOTAS = "huawei.com/scheduler.softShareDev"
+_QUOTA_NAMES = ("aicoreQuota", "hbmQuota", "policy")
 _POLICIES = {"fixed-share": 1, "elastic": 2, "best-effort": 3}
 _JOB_LABELS = ("volcano.sh/job-name", "training.kubeflow.org/job-name")
 
@@ -46,9 +48,17 @@ def read(pod: Pod, catalogue: Catalogue) -> Order:
 
 
 def reads_own_annotation(pod: Pod, catalogue: Catalogue) -> bool:
-    """Its ASCEND_VISIBLE_DEVICES then outranks the one that Allocate gives."""
+    """Its ASCEND_VISIBLE_DEVICES then outranks the one that Allocate gives the runtime."""
     paths = {f"metadata.annotations['{key}']" for key in catalogue.annotation_keys}
-    return any(one.field_env.get("ASCEND_VISIBLE_DEVICES") in paths for one in pod.containers)
+    return uses_runtime(catalogue) and any(
+        one.field_env.get("ASCEND_VISIBLE_DEVICES") in paths for one in pod.containers
+    )
+
+
+def as_written(pod: Pod, catalogue: Catalogue) -> dict[str, str]:
+    """The annotations that make up the order."""
+    keys = (*catalogue.annotation_keys, *(f"{_QUOTAS}.{one}" for one in _QUOTA_NAMES))
+    return {key: pod.annotations[key][:_MAX_ANNOTATION] for key in keys if key in pod.annotations}
 
 
 def job(pod: Pod) -> str:
@@ -66,7 +76,7 @@ def _order(key: str, text: str, pod: Pod, catalogue: Catalogue) -> Order:
         template = template or dash
     else:
         names = text.split(",")
-    found = (catalogue.find(name, by_scheduler=True) for name in names)
+    found = (catalogue.find(name) for name in names)
     parts = [part for part in found if part and part.vdev is None]
     if len(parts) < len(names):
         raise ValueError(f"NoNPUResource: {key} is {text!r:.100}, which is not chips of this node")

@@ -2,45 +2,61 @@
 
 from collections.abc import Iterator, Sequence
 
+from devplug.drivers.ascend import orders
 from devplug.drivers.ascend.catalogue import Catalogue, Part
 from devplug.drivers.ascend.device_info import go_json
-from devplug.drivers.ascend.holdings import REAL, TOKENS, Holding
 from devplug.drivers.ascend.snapshot import Snapshot
+from devplug.drivers.ascend.tenancies import REAL, TOKENS, Tenancy
 from devplug.kube.pods import Pod
 from devplug.kube.volcano import MARK, PREDICATE_TIME
 
 
 def owed(now: Snapshot, node_ip: str, *, inference: bool) -> Iterator[tuple[Pod, dict[str, str]]]:
     """For each pod whose containers have all been served, the annotations that it lacks."""
-    by_pod: dict[str, list[Holding]] = {}
-    for holding in now.held:
-        if holding.allocation and holding.allocation.owner:
-            by_pod.setdefault(holding.pod, []).append(holding)
+    by_pod: dict[str, list[Tenancy]] = {}
+    for tenancy in now.held:
+        if tenancy.allocation and tenancy.allocation.owner:
+            by_pod.setdefault(tenancy.pod, []).append(tenancy)
+    sources = (now.pods.get(one.source) for one in now.held if one.source not in by_pod)
+    owing = any(pod and pod.waiting for pod in sources)  # it will need the order that it traded for
     for uid, held in by_pod.items():
         pod = now.pods.get(uid)
         if pod and pod.live and len(held) >= len(pod.askers(held[0].resource)):
             wanted = _annotations(pod, held, now.catalogue, node_ip, inference)
+            traded = held[-1].source != uid
+            if traded and not owing and not orders.reads_own_annotation(pod, now.catalogue):
+                wanted |= held[-1].order  # the scheduler counts vNPUs and quotas from these
             if lacking := dict(wanted.items() - pod.annotations.items()):
                 yield pod, lacking
 
 
 def mismatches(now: Snapshot) -> Iterator[str]:
-    for holding in now.held:
-        if holding.source not in ("", holding.pod) and (pod := now.pods.get(holding.pod)):
-            other = now.pods.get(holding.source, "another pod")
-            if pod.live:
-                yield f"{pod} has the devices that Volcano chose for {other}"
+    served = {one.pod for one in now.held}
+    for uid, pod in now.pods.items() if now.catalogue.config.dynamic else ():
+        if (
+            uid not in served
+            and pod.live
+            and pod.annotations.get(PREDICATE_TIME) == MARK
+            and pod.askers(now.catalogue.scheduled)
+            and REAL not in pod.annotations
+        ):
+            yield f"the vNPU of {pod} cannot be told from others, which blocks its chip"
+    for tenancy in now.held:
+        if tenancy.source not in ("", tenancy.pod) and (taker := now.pods.get(tenancy.pod)):
+            other = now.pods.get(tenancy.source, "another pod")
+            if taker.live:
+                yield f"{taker} has the devices that Volcano chose for {other}"
 
 
 def _annotations(
-    pod: Pod, held: Sequence[Holding], catalogue: Catalogue, node_ip: str, inference: bool
+    pod: Pod, held: Sequence[Tenancy], catalogue: Catalogue, node_ip: str, inference: bool
 ) -> dict[str, str]:
     first = catalogue.first
     known = {part for one in held for part in one.parts if part.phy in catalogue.chips}
     parts = sorted(known, key=lambda part: (part.phy, part.vdev or 0, part.share or 0))
     if any(one.vdev is not None and not catalogue.chips[one.phy].vnpu(one.vdev) for one in parts):
         return {}
-    found, real = {}, sorted(map(catalogue.name, parts))
+    found, real = {}, sorted(catalogue.name(part, on_pod=True) for part in parts)
     preset = not catalogue.config.dynamic and any(part.vdev is not None for part in parts)
     # The scheduler writes it itself for some pods, in an order of its own.
     if not preset and sorted(pod.annotations.get(REAL, "").split(",")) != real:

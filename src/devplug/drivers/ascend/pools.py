@@ -7,11 +7,12 @@ from devplug import Device, Edits, Pool
 from devplug.drivers.ascend.catalogue import Catalogue, Part
 from devplug.drivers.ascend.delivery import own_node
 from devplug.drivers.ascend.health import Verdict
-from devplug.drivers.ascend.holdings import Holding
+from devplug.drivers.ascend.tenancies import Tenancy
+from devplug.linux.pci import PCIE_ROOT
 
 
 def pools(
-    catalogue: Catalogue, verdicts: Mapping[int, Verdict], held: Sequence[Holding]
+    catalogue: Catalogue, verdicts: Mapping[int, Verdict], held: Sequence[Tenancy]
 ) -> Iterator[Pool]:
     for resource, offered in catalogue.offered.items():
         if resource == catalogue.scheduled:
@@ -41,7 +42,7 @@ def _device(
         "template": vnpu.template if vnpu else "",
         "cores": (vnpu.cores if vnpu else chip.cores) or "",
         "memoryMB": (vnpu.megabytes if vnpu else chip.hbm_megabytes) or "",
-        "resource.kubernetes.io/pcieRoot": chip.pcie_root,
+        PCIE_ROOT: chip.pcie_root,
     }
     return Device(
         catalogue.name(part),
@@ -56,14 +57,14 @@ def _device(
 
 
 def _token_troubles(
-    catalogue: Catalogue, verdicts: Mapping[int, Verdict], held: Sequence[Holding]
+    catalogue: Catalogue, verdicts: Mapping[int, Verdict], held: Sequence[Tenancy]
 ) -> dict[str, str]:
     """Held tokens follow their chips. Free ones stand for what is left, in order."""
     offered = catalogue.offered[catalogue.scheduled]
     left = Counter(offered.values())
     chips: dict[str, int] = {}
-    for holding in reversed(held):  # of two that name one chip, the earlier pod has gone
-        for part, tokens in holding.parts.items():
+    for tenancy in reversed(held):  # of two that name one chip, the earlier pod has gone
+        for part, tokens in tenancy.parts.items():
             whole = part._replace(vdev=None)
             for token in tokens:
                 if left[whole] and token in offered and token not in chips:

@@ -8,12 +8,12 @@ from devplug import Allocation, Context, Edits, Refusal
 from devplug.drivers.ascend import orders
 from devplug.drivers.ascend.catalogue import Part
 from devplug.drivers.ascend.cluster import Cluster
-from devplug.drivers.ascend.holdings import Holding, pair
 from devplug.drivers.ascend.orders import Order
 from devplug.drivers.ascend.schema import PERCENT
 from devplug.drivers.ascend.snapshot import Snapshot
+from devplug.drivers.ascend.tenancies import Tenancy, pair
 from devplug.drivers.ascend.workshop import Workshop
-from devplug.kube.volcano import MARK, PREDICATE_TIME, Served, Turn
+from devplug.kube.volcano import PREDICATE_TIME, Mark, Served, Turn
 from devplug.linux.cgroups import PodCgroup
 
 Deliver = Callable[[Sequence[Part]], Edits]
@@ -33,10 +33,10 @@ class Scheduled:
         turn = self._whose_turn(allocation, deadline)
         try:
             if turn:
-                holding = self._fulfil(allocation, turn, deadline)
+                tenancy = self._fulfil(allocation, turn, deadline)
             else:
-                holding = self._whole_node(allocation, deadline)
-            edits = deliver(list(holding.parts)).merge(self._workshop.equip(allocation, holding))
+                tenancy = self._whole_node(allocation, deadline)
+            edits = deliver(list(tenancy.parts)).merge(self._workshop.equip(allocation, tenancy))
             if turn and turn.last:
                 self._mark(allocation, turn, deadline)
         except Exception:
@@ -47,11 +47,11 @@ class Scheduled:
 
     def undo_mark(self, allocation: Allocation) -> None:
         """For an allocation that reached no container: the pod may still be waiting."""
-        if allocation.owner or not (marked := allocation.memo.get("marked")):
+        if allocation.owner or not (mark := _mark_of(allocation)):
             return
         later = (one for one in self._context.allocations() if one.id != allocation.id)
-        if not any(one.memo.get("marked") == marked and one.memo["parts"] for one in later):
-            self._cluster.wait(self._cluster.handshake.unmark(*marked), _UNDO_SECONDS)
+        if not any(_mark_of(one) == mark and one.memo["parts"] for one in later):
+            self._cluster.wait(self._cluster.handshake.unmark(mark), _UNDO_SECONDS)
 
     def _whose_turn(self, allocation: Allocation, deadline: float) -> Turn | None:
         """None for a request for the whole node that no annotation speaks of."""
@@ -59,7 +59,6 @@ class Scheduled:
         catalogue, config = now.catalogue, now.catalogue.config
         offered = catalogue.offered[allocation.resource]
         whole_node = len(tokens) == len(offered) and not (config.dynamic or config.soft_share)
-        marks = filter(None, (one.memo.get("marked") for one in self._context.allocations()))
         search = self._cluster.handshake.turn(
             allocation.resource,
             catalogue.annotation_keys,
@@ -69,22 +68,26 @@ class Scheduled:
                 for one in now.held
                 if one.resource == allocation.resource
             ],
-            {uid: stamp for _, _, uid, stamp in marks},
+            self._marked(),
             optional=whole_node,
         )
         if turn := self._cluster.wait(search, deadline - time.monotonic()):
             self._context.remember(allocation, guess=turn.pod.uid)
         return turn
 
-    def _whole_node(self, allocation: Allocation, deadline: float) -> Holding:
+    def _whole_node(self, allocation: Allocation, deadline: float) -> Tenancy:
         offered = self._look().catalogue.offered[allocation.resource]
         parts = {offered[token]: [token] for token in allocation.ids}
         self._clear_the_way(Order(list(parts), 1), "", deadline)
-        return Holding(resource=allocation.resource, parts=parts)
+        return Tenancy(resource=allocation.resource, parts=parts)
 
-    def _fulfil(self, allocation: Allocation, turn: Turn, deadline: float) -> Holding:
+    def _fulfil(self, allocation: Allocation, turn: Turn, deadline: float) -> Tenancy:
         now, resource, pod = self._look(), allocation.resource, turn.pod
-        order = orders.read(turn.source, now.catalogue)
+        # A pod that reads its own annotation would use those chips whatever it is given.
+        source = pod if orders.reads_own_annotation(pod, now.catalogue) else turn.source
+        if not (written := orders.as_written(source, now.catalogue)):
+            raise Refusal(f"{source}, which Volcano did not place, has the devices of {pod}")
+        order = orders.read(source, now.catalogue)
         each, askers = order.tokens_each, pod.askers(resource)
         if pod.demand(resource) != each * len(order.parts):
             raise Refusal(
@@ -103,9 +106,21 @@ class Scheduled:
         )
         self._clear_the_way(order._replace(parts=list(parts)), pod.uid, deadline)
         if order.template:
+            self._workshop.restore_vnpus(self._reread(order.parts[0].phy))
             vnpu = self._workshop.make_vnpu(allocation, order.parts[0].phy, order.template)
             parts = pair([vnpu], allocation.ids)
-        return Holding(resource=resource, parts=parts, source=turn.source.uid, quota=order.quota)
+        return Tenancy(
+            resource=resource,
+            parts=parts,
+            source=source.uid,
+            order=written,
+            template=order.template,
+            quota=order.quota,
+        )
+
+    def _reread(self, phy: int) -> Snapshot:
+        self._workshop.hardware.repartitioned(phy)
+        return self._look()
 
     def _clear_the_way(self, order: Order, own: str, deadline: float) -> None:
         """The scheduler hands a chip on as soon as its pod has ended, ahead of the release."""
@@ -121,13 +136,13 @@ class Scheduled:
                 now = self._look()
             _check_room(order, part, own, now)
 
-    def _has_ended(self, holding: Holding, deadline: float) -> bool:
-        pod = self._cluster.pods.items.get(holding.pod)
-        if not holding.pod or (pod and pod.live) or not self._cluster.pods.synced:
+    def _has_ended(self, tenancy: Tenancy, deadline: float) -> bool:
+        pod = self._cluster.pods.items.get(tenancy.pod)
+        if not tenancy.pod or (pod and pod.live) or not self._cluster.pods.synced:
             return False
-        cgroup = PodCgroup(self._context.root, holding.pod)
+        cgroup = PodCgroup(self._context.root, tenancy.pod)
         # A force-deleted pod leaves the API server while its containers still run.
-        if holding.pod not in self._cluster.seen_to_end and not cgroup.in_sight():
+        if tenancy.pod not in self._cluster.seen_to_end and not cgroup.in_sight():
             return False
         while cgroup.has_processes():
             if time.monotonic() > deadline - 1:
@@ -135,18 +150,23 @@ class Scheduled:
             time.sleep(0.05)
         return True
 
+    def _marked(self) -> dict[str, str]:
+        marks = filter(None, map(_mark_of, self._context.allocations()))
+        return {mark.uid: mark.predicate_time for mark in marks}
+
     def _mark(self, allocation: Allocation, turn: Turn, deadline: float) -> None:
         pod = turn.pod
-        marks = (one.memo.get("marked") for one in self._context.allocations())
-        stamp = pod.annotations[PREDICATE_TIME]
-        if stamp == MARK:  # by an earlier allocation, which went to another pod
-            stamp = next(one[3] for one in marks if one and one[2] == pod.uid)
-        self._context.remember(allocation, marked=[pod.namespace, pod.name, pod.uid, stamp])
+        stamp = self._marked().get(pod.uid) or pod.annotations[PREDICATE_TIME]
+        self._context.remember(allocation, marked=Mark(pod.namespace, pod.name, pod.uid, stamp))
         self._cluster.wait(self._cluster.handshake.mark(pod), deadline - time.monotonic())
 
 
+def _mark_of(allocation: Allocation) -> Mark | None:
+    return Mark(*allocation.memo["marked"]) if "marked" in allocation.memo else None
+
+
 def _slice(
-    free: list[Part], allocation: Allocation, each: int, earlier: Sequence[Holding]
+    free: list[Part], allocation: Allocation, each: int, earlier: Sequence[Tenancy]
 ) -> dict[Part, list[str]]:
     """The next chips in the annotation's order. A token from an init container keeps its chip."""
     known = {tokens[0]: part for one in earlier for part, tokens in one.parts.items() if each == 1}
@@ -159,8 +179,8 @@ def _slice(
     return parts
 
 
-def _meets(holding: Holding, part: Part) -> bool:
-    return any((one.phy, one.share) == (part.phy, part.share) for one in holding.parts)
+def _meets(tenancy: Tenancy, part: Part) -> bool:
+    return any((one.phy, one.share) == (part.phy, part.share) for one in tenancy.parts)
 
 
 def _check_room(order: Order, part: Part, own: str, now: Snapshot) -> None:

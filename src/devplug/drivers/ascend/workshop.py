@@ -1,59 +1,88 @@
-"""Makes and unmakes what a holding needs: a vNPU, or a quota's files.
+"""Makes and unmakes what a tenancy needs: a vNPU, or a quota's files.
 
 Each step is in the memo before it is taken, so whatever a crash leaves can be undone.
 """
 
 import contextlib
+import threading
 from dataclasses import replace
 
 from devplug import Allocation, Context, Edits, Refusal
 from devplug.drivers.ascend.catalogue import Part
 from devplug.drivers.ascend.dcmi import DcmiError
 from devplug.drivers.ascend.hardware import Hardware
-from devplug.drivers.ascend.holdings import Holding, remembered
+from devplug.drivers.ascend.snapshot import Snapshot
 from devplug.drivers.ascend.soft_share import ShareFiles
+from devplug.drivers.ascend.tenancies import Tenancy, remembered
 
 
 class Workshop:
     def __init__(self, context: Context, hardware: Hardware, files: ShareFiles) -> None:
-        self._context, self._hardware, self._files = context, hardware, files
+        self._context, self.hardware, self._files = context, hardware, files
+        self._lock = threading.Lock()  # a discovery must not restore what a release destroys
 
     def make_vnpu(self, allocation: Allocation, phy: int, template: str) -> Part:
-        chip = self._hardware.repartitioned(phy)
+        chip = self.hardware.repartitioned(phy)
         self._context.remember(allocation, making=[phy, template, [one.vdev for one in chip.vnpus]])
         try:
-            vdev = self._hardware.dcmi.create_vnpu(chip.address, template)
+            vdev = self.hardware.dcmi.create_vnpu(chip.address, template)
         except DcmiError as error:
             raise Refusal(
                 f"NPUSegmentFailed: cannot make a {template} on chip {phy}, which has "
                 f"{len(chip.vnpus)} vNPUs: {error}; see npu-smi info -t info-vnpu"
             ) from None
-        self._hardware.repartitioned(phy)
+        self.hardware.repartitioned(phy)
         return Part(phy, vdev)
 
-    def equip(self, allocation: Allocation, holding: Holding) -> Edits:
-        """Record the holding, and write its files."""
-        if holding.quota and holding.vid is None:
-            holding = replace(holding, vid=self._files.next_vid(next(iter(holding.parts)).phy))
-        self._context.remember(allocation, **holding.memo, making=None)
-        return self.write_files(holding)
+    def restore_vnpus(self, now: Snapshot) -> bool:
+        """Make live pods' missing vNPUs again, or their IDs would go to other pods."""
+        missing = {
+            part: tenancy
+            for tenancy in now.held
+            if tenancy.template and now.pods_known and now.is_live(tenancy)
+            for part in tenancy.parts
+            if part.phy in now.catalogue.chips and not now.catalogue.chips[part.phy].vnpu(part.vdev)
+        }
+        for part, tenancy in missing.items():
+            with self._lock:
+                chip = self.hardware.repartitioned(part.phy)
+                held = any(part in remembered(one).parts for one in self._context.allocations())
+                if held and part.vdev is not None and not chip.vnpu(part.vdev):
+                    try:
+                        self.hardware.dcmi.create_vnpu(chip.address, tenancy.template, part.vdev)
+                    except DcmiError as error:
+                        raise Refusal(
+                            f"the vNPU {part.vdev} of {now.pods.get(tenancy.pod)} has vanished, "
+                            f"and cannot be made again: {error}; delete that pod"
+                        ) from None
+                    self.hardware.repartitioned(part.phy)
+        return bool(missing)
 
-    def write_files(self, holding: Holding) -> Edits:
-        if not (holding.quota and holding.parts and holding.vid is not None):
+    def equip(self, allocation: Allocation, tenancy: Tenancy) -> Edits:
+        """Record the tenancy, and write its files."""
+        if tenancy.quota and tenancy.vid is None:
+            tenancy = replace(tenancy, vid=self._files.next_vid(next(iter(tenancy.parts)).phy))
+        self._context.remember(allocation, **tenancy.memo, making=None)
+        return self.write_files(tenancy)
+
+    def write_files(self, tenancy: Tenancy) -> Edits:
+        if not (tenancy.quota and tenancy.parts and tenancy.vid is not None):
             return Edits()
-        chip = self._hardware.chips[next(iter(holding.parts)).phy]
-        return self._files.write(chip, holding.quota, holding.vid)
+        chip = self.hardware.chips[next(iter(tenancy.parts)).phy]
+        return self._files.write(chip, tenancy.quota, tenancy.vid)
 
     def dismantle(self, allocation: Allocation) -> None:
         """Spares what another allocation names too: an init container's, or an ID used again."""
+        with self._lock:
+            self._dismantle(allocation)
+
+    def _dismantle(self, allocation: Allocation) -> None:
         own, memo = remembered(allocation), allocation.memo
         others = [remembered(one) for one in self._context.allocations() if one.id != allocation.id]
         vnpus = {part for part in own.parts if part.vdev is not None}
         if memo.get("making"):
             phy, template, before = memo["making"]
-            made = (
-                one for one in self._hardware.repartitioned(phy).vnpus if one.vdev not in before
-            )
+            made = (one for one in self.hardware.repartitioned(phy).vnpus if one.vdev not in before)
             vnpus |= {Part(phy, one.vdev) for one in made if one.template == template}
         for part in vnpus - {part for other in others for part in other.parts}:
             self._destroy(part)
@@ -69,7 +98,7 @@ class Workshop:
             self._context.remember(allocation, parts=[], quota=None, making=None)
 
     def _destroy(self, part: Part) -> None:
-        chip = self._hardware.repartitioned(part.phy)
+        chip = self.hardware.repartitioned(part.phy)
         if vnpu := chip.vnpu(part.vdev):
-            self._hardware.dcmi.destroy_vnpu(chip.address, vnpu.vdev)
-            self._hardware.repartitioned(part.phy)
+            self.hardware.dcmi.destroy_vnpu(chip.address, vnpu.vdev)
+            self.hardware.repartitioned(part.phy)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from devplug import Allocation, Device, Edits, Plugin, Pool, Skipped, parse_section
+from devplug.drivers import refuse_params
 from devplug.drivers.generic.links import Links
 from devplug.drivers.generic.paths import PathGroup
 from devplug.drivers.generic.schema import MAX_IDS, Section
@@ -71,6 +72,7 @@ class Generic(Plugin):
             yield from (Skipped(*miss, resource=resource) for miss in misses)
 
     async def allocate(self, allocation: Allocation) -> Edits:
+        refuse_params(allocation)
         parts = [device.edits for device in allocation.devices]
         nodes = first_wins(node for part in parts for node in part.nodes)
         for node in nodes:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from devplug import Allocation, Edits, Plugin, Pool, Skipped
+from devplug.drivers import refuse_params
 from devplug.drivers.sriov.candidates import Candidate
 from devplug.drivers.sriov.delivery import Delivery, deliver, variables
 from devplug.drivers.sriov.loading import load
@@ -61,6 +62,7 @@ class Sriov(Plugin):
 
     def allocate(self, allocation: Allocation) -> Edits:
         """Reads sysfs afresh: an RDMA device comes back from a pod under a new number."""
+        refuse_params(allocation)
         pool, bus = self._pools.get(allocation.resource), PciBus(self._root)
         if pool is None:
             raise LookupError(f"{allocation.resource} has just left the config")
@@ -76,7 +78,8 @@ class Sriov(Plugin):
             if not self._config.use_cdi:
                 return env.merge(*given.values())
             defined = self._write_spec(pool, given)
-            return env.merge(cdi_request(pool, (key for key in given if key in defined)))
+            names = (key for key in given if key in defined)
+            return env.merge(cdi_request(pool, names, annotate="annotations" in allocation.accepts))
 
     def _look(self) -> Deal:
         bus, earlier = PciBus(self._root), self._deal

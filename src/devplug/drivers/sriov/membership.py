@@ -14,7 +14,7 @@ from devplug.drivers.sriov.candidates import Candidate, candidates
 from devplug.drivers.sriov.delivery import deliver
 from devplug.drivers.sriov.schema import PoolConfig, Selector
 from devplug.drivers.sriov.selection import choose, concerns
-from devplug.linux.pci import PciBus
+from devplug.linux.pci import PCIE_ROOT, PciBus, root_complex
 
 _REPARTITION = 120.0  # seconds for which a PF that has lost its VFs is expected to get new ones
 
@@ -140,6 +140,8 @@ def _member(one: Candidate, pool: PoolConfig, rule: Selector, fault: str = "") -
     }
     if pf and pf.uplink:
         attributes["pfName"] = pf.uplink
+    if root := root_complex(pci.bus.root, pci.address):
+        attributes[PCIE_ROOT] = root
     if one.index is not None:
         attributes["index"] = one.index
     device = Device(

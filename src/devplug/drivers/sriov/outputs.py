@@ -57,12 +57,12 @@ def _stem(pool: PoolConfig) -> str:
     return f"sriov-dp-{pool.cdi_kind.replace('/', '-')}-"
 
 
-def cdi_request(pool: PoolConfig, ids: Iterable[str]) -> Edits:
+def cdi_request(pool: PoolConfig, ids: Iterable[str], *, annotate: bool) -> Edits:
     """In both forms: old kubelets pass on only annotations, and new runtimes are dropping those."""
     if not (names := [f"{pool.cdi_kind}={key}" for key in ids]):
         return Edits()
     key = f"cdi.k8s.io/sriov_{pool.resource_name[:40]}_{zlib.crc32(pool.resource.encode()):08x}"
-    return Edits(cdi=names, annotations={key: ",".join(names)})
+    return Edits(cdi=names, annotations={key: ",".join(names)} if annotate else {})
 
 
 class DeviceInfoFiles:

@@ -4,6 +4,7 @@ import logging
 import re
 from typing import Any
 
+from devplug.engine.allocator import Brief
 from devplug.engine.core import Engine, Holding
 from devplug.model.edits import Edits
 from devplug.model.errors import Refusal
@@ -34,15 +35,15 @@ class Grants:
 
     async def make(self, terms: Terms, caller: Caller) -> dict[str, Any]:
         chosen, parts, edits = await self._supply.choose(terms.requests), [], []
-        accepts, notes = _ACCEPTS[terms.route], leases.notes(terms, caller)
         # A plain process has the host's nodes and files already.
         needless = _EVERYTHING if terms.route == "process" else frozenset()
+        brief = Brief(_ACCEPTS[terms.route], needless, leases.notes(terms, caller))
         try:
             for resource, ids in chosen.items():
                 if not (runner := self._engine.resources.get(resource)):
                     raise Refusal(f"{resource} is no longer offered")
                 allocator = runner.allocator
-                record, own = await allocator.allocate(resource, ids, accepts, needless, notes)
+                record, own = await allocator.allocate(resource, ids, brief)
                 parts.append(Holding(allocator, record))
                 edits.append(own)
             Lease(parts).seal(_combine(terms, chosen, edits))

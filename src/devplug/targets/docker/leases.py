@@ -4,14 +4,13 @@ Its facts are the ledger's notes on those allocations, so there is no second rec
 """
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
 
 from devplug.engine.core import Engine, Holding
-from devplug.engine.records import edits_from_json, to_json
+from devplug.engine.records import edits_from_json, edits_to_json
 from devplug.linux.processes import fingerprint
 from devplug.model.allocations import Owner
 from devplug.model.edits import Edits
@@ -70,7 +69,7 @@ class Lease:
         return edits_from_json(stored) if stored else None
 
     def seal(self, edits: Edits) -> None:
-        stored = json.loads(json.dumps(edits, default=to_json))
+        stored = edits_to_json(edits)
         for allocator, record in self.parts:
             allocator.ledger.update(record, notes={**record.notes, "edits": stored})
 

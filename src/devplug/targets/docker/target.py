@@ -50,7 +50,7 @@ class DockerTarget:
         self._queue = Queue(engine, self._supply, self._grants, settings)
         self._owners.in_flight = self._queue.in_flight.keys()
         engine.on_change = self._changed
-        engine.runtime.in_use = self._in_use
+        engine.runtime.in_use = engine.in_use
 
     async def open(self, status: Callable[[], Message]) -> None:
         self._status, tasks = status, self._engine.runtime.tasks
@@ -94,12 +94,6 @@ class DockerTarget:
 
     def _destroyed(self, container: str, label: str) -> None:
         self._owners.destroyed(container, label)
-
-    def _in_use(self, running: bool) -> dict[str, set[str]]:
-        ids: dict[str, set[str]] = {}
-        for _, record in self._engine.holdings():
-            ids.setdefault(record.allocation.resource, set()).update(record.allocation.ids)
-        return ids
 
     async def _run_queue(self) -> None:
         await self._started()

@@ -49,7 +49,7 @@ class Checkpoint:
         """As last written. It may still list pods that the kubelet has let go."""
         if (version := identity(self.path)) != self._version or self._entries is None:
             self._version = version
-            self._entries = _entries(self.path)
+            self._entries = read_entries(self.path)
             if self._entries is not None:
                 self._problems.clear(self)
         return self._entries
@@ -81,7 +81,7 @@ class InUse:
         self._last: list[Entry] = []
 
     def __call__(self, running: bool) -> dict[str, set[str]]:
-        if (entries := _entries(self._path)) is not None:
+        if (entries := read_entries(self._path)) is not None:
             self._last = entries
         ids: dict[str, set[str]] = {}
         for entry in self._last:
@@ -98,7 +98,7 @@ def load(path: Path) -> Stored | None:
         return None
 
 
-def _entries(path: Path) -> list[Entry] | None:
+def read_entries(path: Path) -> list[Entry] | None:
     stored = load(path)
     return None if stored is None else [_entry(one) for one in stored.PodDeviceEntries or ()]
 

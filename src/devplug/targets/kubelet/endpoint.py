@@ -8,14 +8,13 @@ import asyncio
 import logging
 import os
 import time
-import zlib
 from collections.abc import Callable
 
 import grpc
 
 from devplug.engine.runtime import Runtime
 from devplug.engine.tasks import back_off, woken
-from devplug.linux.sockets import identity
+from devplug.linux.sockets import identity, socket_name
 from devplug.linux.watch import Watcher
 from devplug.targets.kubelet import registration
 from devplug.targets.kubelet.service import Service
@@ -26,11 +25,6 @@ from devplug.wire import rpc
 log = logging.getLogger("devplug")
 
 _STABLE = 2.0  # a registration that lasted this long resets the back-off
-
-
-def socket_name(resource: str, instance: str) -> str:
-    """Of one length for any resource, and never the name that another instance uses."""
-    return f"devplug-{zlib.crc32(resource.encode()):08x}-{instance}.sock"
 
 
 class _Attempt:

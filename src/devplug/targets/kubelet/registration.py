@@ -22,20 +22,6 @@ def watcher_handlers(
     resource: str, accepted: Callable[[], None], refused: Callable[[str], None]
 ) -> "grpc.GenericRpcHandler":
     """The watcher route: the kubelet finds the socket and asks what it is."""
-    from devplug.wire import registration_pb2 as watcher
+    from devplug.wire import watcher
 
-    async def info(*_: object) -> watcher.PluginInfo:
-        # With no endpoint the kubelet uses this socket, whatever its path is on the host.
-        return watcher.PluginInfo(type="DevicePlugin", name=resource, supported_versions=[VERSION])
-
-    async def notify(
-        status: watcher.RegistrationStatus, _: object
-    ) -> watcher.RegistrationStatusResponse:
-        if status.plugin_registered:
-            accepted()
-        else:
-            refused(f"the kubelet answers: {status.error}")
-        return watcher.RegistrationStatusResponse()
-
-    service = watcher.DESCRIPTOR.services_by_name["Registration"]
-    return rpc.handlers(service, {"GetInfo": info, "NotifyRegistrationStatus": notify})
+    return watcher.handlers("DevicePlugin", resource, VERSION, accepted, refused)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import grpc
 
+from devplug.engine.allocator import Brief
 from devplug.engine.core import Engine
 from devplug.engine.offers import Offer
 from devplug.engine.preference import prefer
@@ -25,6 +26,7 @@ from devplug.wire import rpc
 
 log = logging.getLogger("devplug")
 
+_BRIEF = Brief(messages.ACCEPTS)
 _MAX_CONTAINERS = 100  # the kubelet sends one, and each costs the ledger two syncs
 
 Call = grpc.aio.ServicerContext[Any, Any]
@@ -171,7 +173,7 @@ class Service:
             await ownership.handover.clear(resource, [key for ids in wanted for key in ids])
         try:
             for ids in wanted:
-                record, edits = await allocator.allocate(resource, ids, messages.ACCEPTS)
+                record, edits = await allocator.allocate(resource, ids, _BRIEF)
                 made.append(record)
                 messages.add_edits(response, edits)
         except BaseException:

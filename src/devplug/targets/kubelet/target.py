@@ -1,7 +1,6 @@
 """One endpoint for each of the engine's resources, as they come and go."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +8,10 @@ from devplug.engine.core import Engine
 from devplug.engine.offers import Offer
 from devplug.engine.records import Record
 from devplug.engine.tasks import cancel
-from devplug.linux.sockets import MAX_PATH, identity
+from devplug.linux.sockets import check_room, identity
 from devplug.linux.watch import Watcher
-from devplug.model.errors import BadInput
 from devplug.targets.kubelet.checkpoint import Checkpoint, InUse
-from devplug.targets.kubelet.endpoint import Endpoint, socket_name
+from devplug.targets.kubelet.endpoint import Endpoint
 from devplug.targets.kubelet.handover import Handover
 from devplug.targets.kubelet.holdings import Holdings
 from devplug.targets.kubelet.owners import OwnerTracker
@@ -26,7 +24,7 @@ _LINGER = 1.0  # time for a vanished resource's empty list to reach the kubelet
 
 class KubeletTarget:
     def __init__(self, engine: Engine, settings: KubeletSettings) -> None:
-        _check_room(settings)
+        check_room(settings.socket_dir)
         runtime, patience = engine.runtime, settings.patience
         self._engine, self._settings = engine, settings
         self._endpoints: dict[str, Endpoint] = {}
@@ -108,13 +106,4 @@ class KubeletTarget:
             self.serves(resource) and self._endpoints[resource].service.resend()
             for resource, runner in self._engine.resources.items()
             if runner.allocator.ledger.durable
-        )
-
-
-def _check_room(settings: KubeletSettings) -> None:
-    path = settings.socket_dir.absolute() / socket_name("", "000000")
-    if (excess := len(os.fsencode(path)) - MAX_PATH) > 0:
-        raise BadInput(
-            f"{settings.socket_dir} is {excess} bytes too long to hold sockets, whose paths have "
-            f"{MAX_PATH} bytes at most; give --kubelet-dir a shorter path or a symlink"
         )

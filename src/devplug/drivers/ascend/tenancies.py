@@ -5,7 +5,7 @@ The truth is in the memo. For pods that the vendor's plugin served, it is in the
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from devplug import Allocation, Refusal
@@ -18,11 +18,13 @@ REAL, TOKENS = "huawei.com/AscendReal", "huawei.com/kltDev"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Holding:
+class Tenancy:
     resource: str
     parts: Mapping[Part, Sequence[str]]  # with the tokens that stand for each
     pod: str = ""  # the owner's UID; until that is known, the guess
     source: str = ""  # the UID of the pod whose annotation named the parts
+    order: Mapping[str, str] = field(default_factory=dict)  # that pod's annotations, as they were
+    template: str = ""
     quota: Quota | None = None
     vid: int | None = None  # names the quota's directory
     allocation: Allocation | None = None
@@ -36,18 +38,22 @@ class Holding:
         return {
             "parts": list(self.parts.items()),
             "source": self.source,
+            "order": dict(self.order),
+            "template": self.template,
             "quota": self.quota,
             "vid": self.vid,
         }
 
 
-def remembered(allocation: Allocation) -> Holding:
+def remembered(allocation: Allocation) -> Tenancy:
     memo, owner = allocation.memo, allocation.owner
-    return Holding(
+    return Tenancy(
         resource=allocation.resource,
         parts={Part(*part): tokens for part, tokens in memo.get("parts", ())},
         pod=owner.id if owner else memo.get("guess", ""),
         source=memo.get("source", ""),
+        order=memo.get("order", {}),
+        template=memo.get("template", ""),
         quota=Quota(*memo["quota"]) if memo.get("quota") else None,
         vid=memo.get("vid"),
         allocation=allocation,
@@ -65,7 +71,7 @@ def current(
     catalogue: Catalogue,
     pods: Mapping[str, Pod],
     in_use: Set[str] = frozenset(),
-) -> list[Holding]:
+) -> list[Tenancy]:
     """Oldest first. `in_use` has the scheduled tokens that the kubelet has given out."""
     held = [_resolve(one, allocations, catalogue, pods) for one in allocations]
     return [*_not_yet_adopted(allocations, catalogue, pods, in_use), *filter(None, held)]
@@ -76,31 +82,33 @@ def _resolve(
     everyone: Sequence[Allocation],
     catalogue: Catalogue,
     pods: Mapping[str, Pod],
-) -> Holding | None:
-    holding = remembered(allocation)
+) -> Tenancy | None:
+    tenancy = remembered(allocation)
     if allocation.resource != catalogue.scheduled:
         offered = catalogue.offered.get(allocation.resource, {})
         parts = {offered[key]: [key] for key in allocation.ids if key in offered}
-        return replace(holding, parts=parts) if parts else None
-    pod = pods.get(holding.pod) if allocation.owner else None
+        return replace(tenancy, parts=parts) if parts else None
+    pod = pods.get(tenancy.pod) if allocation.owner else None
     adopted = not allocation.memo
-    misled = pod and holding.source != pod.uid and orders.reads_own_annotation(pod, catalogue)
-    if pod and (adopted or (misled and holding.parts and not _prepared(holding))):
+    misled = pod and tenancy.source != pod.uid and orders.reads_own_annotation(pod, catalogue)
+    if pod and (adopted or (misled and tenancy.parts and not _prepared(tenancy))):
         own = (one for one in everyone if one.owner and one.owner.id == pod.uid)
         tokens = {key for one in own if one.resource == allocation.resource for key in one.ids}
         whole = _annotated(pod, sorted(tokens), catalogue)
+        if not whole.parts and (vnpu := _only_candidate(pod, everyone, catalogue, pods)):
+            whole = replace(whole, parts=pair([vnpu], list(tokens)))
         parts = {
             part: mine
             for part, keys in whole.parts.items()
             if (mine := [key for key in keys if key in allocation.ids])
         }
-        holding = replace(whole, parts=parts, allocation=allocation)
-    return holding if holding.parts else None
+        tenancy = replace(whole, parts=parts, allocation=allocation)
+    return tenancy if tenancy.parts else None
 
 
-def _prepared(holding: Holding) -> bool:
+def _prepared(tenancy: Tenancy) -> bool:
     """A vNPU or quota that was made for it stays its own, whatever else it reads."""
-    return holding.quota is not None or any(part.vdev is not None for part in holding.parts)
+    return tenancy.quota is not None or any(part.vdev is not None for part in tenancy.parts)
 
 
 def _not_yet_adopted(
@@ -108,7 +116,7 @@ def _not_yet_adopted(
     catalogue: Catalogue,
     pods: Mapping[str, Pod],
     in_use: Set[str],
-) -> Iterator[Holding]:
+) -> Iterator[Tenancy]:
     """The first list leaves before the framework has read the kubelet's owners."""
     if unknown := in_use - {key for one in allocations for key in one.ids}:
         for pod in pods.values():
@@ -117,7 +125,7 @@ def _not_yet_adopted(
                 yield _annotated(pod, tokens, catalogue)
 
 
-def _annotated(pod: Pod, tokens: Sequence[str], catalogue: Catalogue) -> Holding:
+def _annotated(pod: Pod, tokens: Sequence[str], catalogue: Catalogue) -> Tenancy:
     order = None
     with contextlib.suppress(Refusal):
         order = orders.read(pod, catalogue)
@@ -128,13 +136,29 @@ def _annotated(pod: Pod, tokens: Sequence[str], catalogue: Catalogue) -> Holding
     if not parts and not catalogue.config.dynamic:  # the kubelet's IDs were used as they are
         offered = catalogue.offered.get(catalogue.scheduled, {})
         parts = list(dict.fromkeys(offered[key] for key in tokens if key in offered))
-    return Holding(
+    return Tenancy(
         resource=catalogue.scheduled,
         parts=pair(parts, tokens) if parts else {},
         pod=pod.uid,
         source=pod.uid,
+        template=order.template if order else "",
         quota=order.quota if order else None,
     )
+
+
+def _only_candidate(
+    pod: Pod, everyone: Sequence[Allocation], catalogue: Catalogue, pods: Mapping[str, Pod]
+) -> Part | None:
+    """The vendor's plugin may have been stopped before it wrote down which vNPU it had made."""
+    try:
+        order = orders.read(pod, catalogue)
+    except Refusal:
+        return None
+    taken: set[Part | None] = {part for one in everyone for part in remembered(one).parts}
+    taken |= {catalogue.find(one.annotations.get(REAL, "")) for one in pods.values()}
+    parts = catalogue.parts(catalogue.chips[order.parts[0].phy])
+    free = [one for one in parts if one.vdev and one not in taken and _fits(one, order, catalogue)]
+    return free[0] if len(free) == 1 and REAL not in pod.annotations else None
 
 
 def _fits(part: Part, order: orders.Order | None, catalogue: Catalogue) -> bool:

@@ -1,0 +1,123 @@
+"""One driver's socket. The kubelet finds it, and dials it again by itself after a restart."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import grpc
+
+from devplug.engine.runtime import Runtime
+from devplug.engine.tasks import woken
+from devplug.linux.sockets import identity, socket_name, sweep
+from devplug.linux.watch import Watcher
+from devplug.model.allocations import Owner
+from devplug.model.errors import Refusal
+from devplug.targets.dra.preparer import Preparer
+from devplug.wire import dra_pb2 as pb
+from devplug.wire import rpc, watcher
+
+log = logging.getLogger("devplug")
+
+_FOUND = 30.0  # the kubelet's watcher looks every second
+_DRAIN = 5.0
+
+
+class Endpoint:
+    def __init__(
+        self,
+        resource: str,
+        preparer: Preparer,
+        directory: Path,
+        runtime: Runtime,
+        changed: Callable[[], None],
+    ) -> None:
+        self.registered = False
+        self.driver = preparer.driver
+        self._resource, self._preparer, self._directory = resource, preparer, directory
+        self._runtime, self._changed = runtime, changed
+
+    async def run(self) -> None:
+        wake = asyncio.Event()
+        files = Watcher(wake.set, suffix=".sock")
+        try:
+            while True:
+                files.add(self._directory)
+                try:
+                    await self._serve(wake)
+                except OSError as error:
+                    self._report(f"{error} Start the kubelet, or set --kubelet-dir")
+                    await woken(wake, 5)
+        finally:
+            files.close()
+            self._runtime.problems.forget(self)
+
+    async def _serve(self, wake: asyncio.Event) -> None:
+        """Until the socket is deleted."""
+        path = self._directory / socket_name(f"dra/{self.driver}", os.urandom(3).hex())
+        for earlier in self._directory.glob(f"{path.name.rpartition('-')[0]}-*.sock"):
+            sweep(earlier)
+        greeter = watcher.handlers(
+            "DRAPlugin", self.driver, "v1.DRAPlugin", self._accepted, self._report
+        )
+        server = await rpc.listen(path, greeter, self._handlers())
+        socket = identity(path)
+        silence = asyncio.get_running_loop().call_later(_FOUND, self._check_found)
+        try:
+            while socket and identity(path) == socket:
+                await woken(wake, 60)
+            log.info("registering %s again: its socket was deleted", self._resource)
+        finally:
+            self.registered = False
+            silence.cancel()
+            await server.stop(_DRAIN)
+
+    def _handlers(self) -> "grpc.GenericRpcHandler":
+        methods = {"NodePrepareResources": self._prepare, "NodeUnprepareResources": self._unprepare}
+        return rpc.handlers(pb.DESCRIPTOR.services_by_name["DRAPlugin"], methods)
+
+    async def _prepare(self, request: pb.ClaimsRequest, _: object) -> pb.PrepareResponse:
+        response = pb.PrepareResponse()
+
+        async def one(claim: pb.Claim) -> None:
+            try:
+                prepared = await self._preparer.prepare(_owner(claim))
+            except Exception as error:  # the others in the batch are not to blame
+                log.warning("refused: %s", error, exc_info=not isinstance(error, Refusal))
+                response.claims[claim.uid].error = f"{str(error) or repr(error):.2000}"
+                return
+            for part in prepared:
+                for position, name in enumerate(part.devices):
+                    response.claims[claim.uid].devices.add(
+                        request_names=[part.request.partition("/")[0]],  # as containers name it
+                        pool_name=self._preparer.node,
+                        device_name=name,
+                        cdi_device_ids=() if position else part.cdi,
+                    )
+
+        await asyncio.gather(*map(one, {claim.uid: claim for claim in request.claims}.values()))
+        return response
+
+    async def _unprepare(self, request: pb.ClaimsRequest, _: object) -> pb.UnprepareResponse:
+        for claim in request.claims:
+            await self._preparer.unprepare(_owner(claim))
+        return pb.UnprepareResponse(claims={claim.uid: pb.Unprepared() for claim in request.claims})
+
+    def _accepted(self) -> None:
+        self.registered = True
+        self._runtime.problems.clear(self)
+        self._runtime.metrics.registrations[self._resource,] += 1
+        log.info("registered %s as %s", self._resource, self.driver)
+        self._changed()
+
+    def _check_found(self) -> None:
+        if not self.registered:
+            self._report(f"no kubelet has looked in {self._directory}; start it, or check its log")
+
+    def _report(self, why: str) -> None:
+        self._runtime.problems.report(self, f"{self._resource} is not registered: {why}")
+
+
+def _owner(claim: pb.Claim) -> Owner:
+    return Owner(kind="claim", id=claim.uid, name=claim.name, namespace=claim.namespace)

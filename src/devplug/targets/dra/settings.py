@@ -1,0 +1,35 @@
+"""How the DRA target is set up."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from devplug.model.errors import BadInput
+from devplug.targets.dra import names
+
+CDI_DIR = "/var/run/cdi"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraSettings:
+    cdi_dir: Path = Path(CDI_DIR)
+    renamed: Mapping[str, str] = field(default_factory=dict)  # driver names, by resource
+    forgotten: float = 300.0  # the kubelet unprepares what it knows of within 60 s
+
+    @classmethod
+    def of(cls, cdi_dir: str | os.PathLike[str] | None, dra_name: Sequence[str]) -> Self:
+        renamed = {}
+        for text in dra_name:
+            resource, _, name = text.partition("=")
+            if "/" not in resource or not names.is_driver_name(name):
+                raise BadInput(
+                    f"--dra-name takes RESOURCE=NAME, with a DNS name of {names.MAX_NAME} "
+                    f"characters at most, such as example.com/gpu=gpu.example.com, not {text!r}"
+                )
+            renamed[resource] = name
+        return cls(cdi_dir=Path(cdi_dir or CDI_DIR).absolute(), renamed=renamed)
+
+    def driver(self, resource: str) -> str:
+        return self.renamed.get(resource) or names.driver_name(resource)
