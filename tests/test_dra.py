@@ -104,3 +104,19 @@ def test_a_resource_is_on_one_target_while_its_daemon_or_allocations_last(kubele
         wait(lambda: kubelet.allocatable(BOARD) == 2 and not rival.problems())
     finally:
         rig.close()
+
+
+def test_two_ledgers_cannot_serve_one_resource(kubelet, tmp_path):
+    rigs = []
+    try:
+        for name in "ab":
+            (tmp_path / name).mkdir()
+            rigs.append(rig := DockerRig(tmp_path / name))
+            rig._daemons.env["DEVPLUG_KUBELET_DIR"] = str(kubelet.dir)
+            rig.boards(1)
+            rig.serve(f"--docker-socket={tmp_path}/absent.sock")
+        assert [one.status()["pools"][0]["healthy"] for one in rigs] == [1, 0]
+        assert "offers it with another --state-dir" in rig.daemon.log
+    finally:
+        for rig in rigs:
+            rig.close()

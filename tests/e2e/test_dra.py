@@ -137,13 +137,18 @@ def test_a_shared_claim_survives_restarts_and_ends_with_its_last_pod(serve, mkno
     second = pod_with("second", "shared").reach("Running")
     assert first.run("echo $IDS /dev/rec*") == second.run("echo $IDS /dev/rec*") == "rec0 /dev/rec0"
 
+    volumes = [{"name": "v", "secret": {"secretName": "absent"}}]
+    stuck = pod_with("stuck", "shared", volumes=volumes)
+    until(lambda: stuck.status.get("startTime"))
     first.delete()
+    stuck.delete()  # which makes the kubelet unprepare the claim, although `second` runs
     (held,) = daemon.status()["allocations"]
     assert (held["owner"]["name"], held["state"], hooks().count("allocate")) == (
         "shared",
         "held",
         1,
     )
+    assert second.run("echo /dev/rec*") == "/dev/rec0"
     second.delete()
     until(lambda: hooks()[-1] == "release")
     assert (hooks().count("release"), list(Path("/var/run/cdi").glob("devplug-*"))) == (1, [])

@@ -46,6 +46,11 @@ class Rig:
     def claim(self, name, **devices):
         return allocated(f"{self.node}-{name}", self.driver, self.node, **devices)
 
+    def reserve(self, claim, *pods):
+        kind = {"apiGroup": "example.com", "resource": "pods"}  # or the controller removes them
+        users = [kind | {"name": uid, "uid": uid} for uid in pods]
+        api("PATCH", f"{CLAIMS}/{claim['name']}/status", {"status": {"reservedFor": users}})
+
     def problems(self):
         return "\n".join(self.daemon.inspect(lambda e: [p.message for p in e.runtime.problems]))
 
@@ -133,6 +138,64 @@ def test_one_allocation_for_each_request_with_its_parameters(rig):
     assert rig.specs() == []
 
 
+@pytest.mark.parametrize("in_sight", [True, False])
+def test_an_early_unprepare_releases_nothing_under_a_later_pod(rig, machine, in_sight):
+    plugin = rig.start(Hooked("a", "b", resource=rig.resource), tick=0.01)
+    claim, witness = rig.claim("x", r=["a"]), rig.claim("y", r=["b"])
+    rig.kubelet.prepare(claim, witness)
+    rig.reserve(claim, "later-pod")
+    if in_sight:
+        machine.run_pod("later-pod")
+    rig.kubelet.unprepare(claim, witness)
+    wait(lambda: plugin.calls["release"])
+    assert (plugin.pods("release"), len(rig.specs())) == ([witness["uid"]], 1)
+    if in_sight:  # it was force-deleted, and is still stopping
+        api("DELETE", f"{CLAIMS}/{claim['name']}")
+        assert "is still prepared" in rig.kubelet.prepare(rig.claim("z", r=["a"]))[0].error
+        machine.run_pod("later-pod", processes=0)
+    else:
+        rig.reserve(claim)
+    wait(lambda: len(plugin.calls["release"]) == 2)
+
+
+def test_a_pod_on_a_reallocated_claim_keeps_the_devices_that_the_kubelet_gave_it(rig, machine):
+    rig.start(Hooked("a", "b", resource=rig.resource), forgotten=0)
+    rig.kubelet.prepare(claim := rig.claim("x", r=["a"]))
+    path = f"{CLAIMS}/{claim['name']}/status"
+    result = {"request": "r", "driver": rig.driver, "pool": rig.node, "device": "b"}
+    for allocation in (None, {"devices": {"results": [result]}}):
+        api("PATCH", path, {"status": {"allocation": allocation}})
+    rig.reserve(claim, "successor")
+    machine.run_pod("successor")
+    assert "is still prepared" in rig.kubelet.prepare(rig.claim("y", r=["a"]))[0].error
+    assert "has been allocated other devices" in rig.problems()
+    assert "a pod still runs on the old" in rig.kubelet.prepare(claim)[0].error
+
+
+def test_a_renamed_resource_takes_over_its_driver_and_waits_for_held_devices(rig):
+    plugin = rig.start(Hooked("a", "b", resource=rig.resource))
+    rig.kubelet.prepare(claim := rig.claim("x", r=["a"]))
+    plugin.offer(Pool(f"{rig.resource}-new", things("a", "b")))
+    (path,) = wait(lambda: {*rig.socket.parent.glob("*.sock")} - {rig.socket})
+    Caller(path)
+    wait(lambda: list(offered(f"{rig.node}-new.example.com") or ()) == ["b"])
+    plugin.offer(Pool(rig.resource.replace("dra-", "dra_"), things("a", "b")))
+    wait(lambda: "are both" in rig.problems())
+    rig.kubelet.unprepare(claim)
+    wait(lambda: list(offered(rig.driver) or ()) == ["a", "b"] and not rig.problems())
+
+
+def test_claims_are_unprepared_while_their_plugin_cannot_discover(rig):
+    rig.start(Hooked("a", resource=rig.resource))
+    rig.kubelet.prepare(claim := rig.claim("x", r=["a"]))
+    rig.daemon.stop()
+    broken = Hooked("a", resource=rig.resource)
+    broken.errors["discover"] = Refusal("no driver")
+    rig.start(broken)
+    assert not rig.kubelet.unprepare(claim)[0].error
+    wait(lambda: broken.calls["release"])
+
+
 class Picky(Hooked):
     def allocate(self, allocation):
         if allocation.params:
@@ -170,8 +233,7 @@ def test_parameters_that_no_hook_would_read_are_refused(rig):
 def test_a_device_goes_to_a_second_claim_only_after_the_first_is_over(rig, machine):
     plugin = rig.start(Hooked("a", resource=rig.resource), forgotten=0)
     first, second, third = (rig.claim(name, r=["a"]) for name in "xyz")
-    users = [{"resource": "pods", "name": "p", "uid": "pod-1"}]
-    api("PATCH", f"{CLAIMS}/{second['name']}/status", {"status": {"reservedFor": users}})
+    rig.reserve(second, "pod-1")
     rig.kubelet.prepare(first)
     assert "is still prepared for claim default/" in rig.kubelet.prepare(second)[0].error
     rig.kubelet.unprepare(first)

@@ -12,7 +12,7 @@ from devplug.daemon import defaults, logs
 from devplug.daemon.settings import machine_root
 from devplug.daemon.survey import survey
 from devplug.engine.runtime import Runtime
-from devplug.model.errors import BadInput, Refusal
+from devplug.model.errors import BadInput, Refusal, suggest
 from devplug.model.names import check_resource
 from devplug.targets.dra.settings import DraSettings
 
@@ -44,7 +44,13 @@ def command(
         raise BadInput(str(error)) from None
     if config or references or not names:
         names |= _discover(config, references, machine_root(root))
-    classes = [_device_class(one) for one in sorted(set(map(settings.driver, names)))]
+    if unknown := sorted(settings.renamed.keys() - names):
+        raise BadInput(f"--dra-name names {unknown[0]}; {suggest(unknown[0], names)}")
+    drivers: dict[str, str] = {}
+    for name in sorted(names):
+        if (rival := drivers.setdefault(driver := settings.driver(name), name)) != name:
+            raise BadInput(f"{name} and {rival} are both {driver} on DRA; give one a --dra-name")
+    classes = list(map(_device_class, sorted(drivers)))
     if output == "json":
         click.echo(json.dumps({"apiVersion": "v1", "kind": "List", "items": classes}, indent=2))
     else:

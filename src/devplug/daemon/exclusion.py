@@ -1,6 +1,6 @@
 """Keeps a resource on one target at a time, across all daemons of a machine.
 
-A daemon holds a shared lock on a file named for the resource and its target. The file is not empty
+A daemon holds a lock on a file named for the resource and its target. The file is not empty
 while that target has allocations, which outlive the daemon. The kubelet's are in its checkpoint.
 """
 
@@ -26,23 +26,23 @@ class Exclusion:
         self._locks: dict[str, list[int]] = {}
         self._marked: dict[str, bool] = {}
         self._retry: asyncio.TimerHandle | None = None
-        engine.screen = self._screen
+        engine.exclude = self._update
 
     def close(self) -> None:
-        self._engine.screen = lambda: None
+        self._engine.exclude = lambda: None
         if self._retry:
             self._retry.cancel()
         for resource in list(self._locks):
             self._unlock(resource)
 
-    def _screen(self) -> None:
+    def _update(self) -> None:
         engine, runtime = self._engine, self._engine.runtime
         held = engine.in_use(False) if runtime.keeps_every_allocation else {}
-        for resource in (*runtime.barred, *engine.resources.keys() - self._locks.keys()):
+        for resource in (*runtime.excluded, *engine.resources.keys() - self._locks.keys()):
             if resource in engine.resources and (why := self._lock(resource)):
-                runtime.barred[resource] = why
+                runtime.excluded[resource] = why
                 runtime.problems.report((self, resource), f"{resource} is not offered: {why}")
-            elif runtime.barred.pop(resource, None):
+            elif runtime.excluded.pop(resource, None):
                 runtime.problems.clear((self, resource))
         for resource, descriptors in list(self._locks.items()):
             if self._marked.get(resource) != (resource in held):
@@ -52,7 +52,7 @@ class Exclusion:
                         os.ftruncate(descriptor, resource in held)
             if resource not in engine.resources:
                 self._unlock(resource)
-        if runtime.barred and not self._retry:
+        if runtime.excluded and not self._retry:
             self._retry = asyncio.get_running_loop().call_later(_RETRY, self._look_again)
 
     def _look_again(self) -> None:
@@ -64,18 +64,24 @@ class Exclusion:
         if resource in self._locks:
             return ""
         own, stem = self._settings.target, f"{zlib.crc32(resource.encode()):08x}"
-        directories, descriptors = list(self._directories()), []
+        directories, why = list(self._directories()), ""
+        # Only the kubelet keeps count for two daemons at once.
+        mode = fcntl.LOCK_SH if own == "kubelet" else fcntl.LOCK_EX | fcntl.LOCK_NB
+        descriptors = self._locks[resource] = []
         for directory in directories:  # first its own, so that of two rivals one sees the other
-            with contextlib.suppress(OSError):
+            try:
                 descriptors.append(
                     os.open(directory / f"{stem}.{own}", os.O_RDWR | os.O_CREAT, 0o600)
                 )
-                fcntl.flock(descriptors[-1], fcntl.LOCK_SH)
-        self._locks[resource] = descriptors
+                fcntl.flock(descriptors[-1], mode)
+            except BlockingIOError:
+                why = "another devplug offers it with another --state-dir; stop one, or share that"
+            except OSError:
+                continue
         rivals = (
             one / f"{stem}.{other}" for one in directories for other in TARGETS if other != own
         )
-        if why := next(filter(None, map(_claim_in, rivals)), "") or self._pods(resource):
+        if why := why or next(filter(None, map(_rival_in, rivals)), "") or self._pods(resource):
             self._unlock(resource)
         return why
 
@@ -91,7 +97,7 @@ class Exclusion:
         )
         with contextlib.suppress(OSError):
             shared.mkdir(mode=0o700, exist_ok=True)
-        yield from {one for one in (shared, state) if os.path.isdir(one)}
+        yield from {one.resolve() for one in (shared, state) if os.path.isdir(one)}
 
     def _pods(self, resource: str) -> str:
         if self._settings.target == "kubelet":
@@ -106,7 +112,7 @@ class Exclusion:
         return ""
 
 
-def _claim_in(path: Path) -> str:
+def _rival_in(path: Path) -> str:
     target = path.suffix[1:]
     try:
         with path.open("rb") as file:

@@ -62,6 +62,8 @@ class Settings:
                 raise BadInput(f"unknown {name} {value!r}; {suggest(str(value), choices)}")
         if not 0 < hook_timeout <= 3600:
             raise BadInput(f"the hook timeout must be above 0 and at most 3600, not {hook_timeout}")
+        if target != "dra" and (cdi_dir or dra_name):
+            raise BadInput("--cdi-dir and --dra-name are for --target dra; add that")
         kubelet = defaults.path("kubelet_dir", kubelet_dir)
         return cls(
             root=machine_root(root),

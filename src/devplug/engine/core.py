@@ -24,7 +24,7 @@ class Engine:
         self.runners: dict[str, Runner] = {}  # by plugin name
         self.resources: dict[str, Runner] = {}
         self.on_change: Callable[[], None] = lambda: None  # the target's
-        self.screen: Callable[[], None] = lambda: None  # updates `runtime.barred`
+        self.exclude: Callable[[], None] = lambda: None  # updates `runtime.excluded`
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._clashes: set[tuple[str, str]] = set()
         self._wanted: dict[str, Plugin] = {}
@@ -78,14 +78,14 @@ class Engine:
 
     def changed(self) -> None:
         """A resource stays with the plugin that had it first."""
-        claims = {runner: runner.resources() for runner in self.runners.values()}
+        offered = {runner: runner.resources() for runner in self.runners.values()}
         self.resources = {
             resource: runner
             for resource, runner in self.resources.items()
-            if resource in claims.get(runner, ())
+            if resource in offered.get(runner, ())
         }
         clashes = set()
-        for runner, resources in claims.items():
+        for runner, resources in offered.items():
             for resource in sorted(resources):
                 if (first := self.resources.setdefault(resource, runner)) is not runner:
                     clashes.add((resource, runner.name))
@@ -97,7 +97,7 @@ class Engine:
         for clash in self._clashes - clashes:
             self.runtime.problems.clear(clash)
         self._clashes = clashes
-        self.screen()
+        self.exclude()
         self.on_change()
 
 

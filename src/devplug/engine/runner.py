@@ -62,8 +62,25 @@ class Runner:
 
     def offer(self, resource: str) -> Offer:
         pool = self.inventory.pools.get(resource) if self.inventory else None
-        stale = self._runtime.barred.get(resource) or self.allocator.blocked or self._stale
-        return Offer(pool or Pool(resource, ()), stale, self.allocator.withheld(resource))
+        stale = self._runtime.excluded.get(resource) or self.allocator.blocked or self._stale
+        withheld = self.allocator.withheld(resource)
+        if pool and self.allocator.ledger.durable:
+            withheld |= self._held_under_old_names(pool)
+        return Offer(pool or Pool(resource, ()), stale, withheld)
+
+    def _held_under_old_names(self, pool: Pool) -> dict[str, str]:
+        """A device that has moved here from another resource, as when that one was renamed."""
+        pools = self.inventory.pools if self.inventory else {}
+        return {
+            device.id: f"still held as {held.resource}"
+            for held in (record.allocation for record in self.allocator.ledger.records())
+            if held.resource != pool.resource
+            for device in held.devices
+            if not (held.resource in pools and device.id in pools[held.resource].by_id)
+            and (moved := pool.by_id.get(device.id))
+            and not moved.replica_ids
+            and moved.edits == device.edits
+        }
 
     async def run(self) -> None:
         """Returns when the plugin has been removed and holds nothing."""
@@ -125,6 +142,7 @@ class Runner:
                 self._runtime.problems.report(self, message, "nothing")
                 return
             allocator.recover()
+            self._changed()
         plugin.context = self._context = PluginContext(self.name, self._runtime, ledger, self._wake)
         self.hooks.plugin = plugin
         await self._until_replaced("start")

@@ -26,7 +26,7 @@ class Runtime:
     target: str
     dry_run: bool = False
     keeps_every_allocation: bool = False  # where nothing else knows which devices are taken
-    barred: dict[str, str] = field(default_factory=dict)  # why a resource may not be offered
+    excluded: dict[str, str] = field(default_factory=dict)  # why a resource may not be offered
     timing: Timing = field(default_factory=Timing)
     metrics: Metrics = field(default_factory=Metrics)
     problems: Problems = field(default_factory=Problems)

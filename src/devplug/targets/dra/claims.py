@@ -25,10 +25,10 @@ class Claim(NamedTuple):
 
 
 class Gone(Refusal):
-    """The claim no longer has devices of this driver on this node."""
+    """The claim no longer exists."""
 
 
-async def fetch(api: Api, owner: Owner, driver: str, node: str) -> Claim:
+async def fetch(api: Api, driver: str, node: str, owner: Owner) -> Claim:
     """Raises Gone, ApiError or Refusal."""
     found = await _get(api, owner)
     if (uid := found["metadata"]["uid"]) != owner.id:
@@ -43,8 +43,6 @@ async def fetch(api: Api, owner: Owner, driver: str, node: str) -> Claim:
             request = result["request"]
             ask = asks.setdefault(request, Ask([], _params(chosen, driver, request)))
             ask.devices.append(result["device"])
-    if not asks:
-        raise Gone(f"{owner} has no device of {driver} in the pool {node}")
     return Claim(asks, [one["uid"] for one in status.get("reservedFor") or ()])
 
 

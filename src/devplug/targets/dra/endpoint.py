@@ -27,15 +27,13 @@ _DRAIN = 5.0
 class Endpoint:
     def __init__(
         self,
-        resource: str,
         preparer: Preparer,
         directory: Path,
         runtime: Runtime,
         changed: Callable[[], None],
     ) -> None:
         self.registered = False
-        self.driver = preparer.driver
-        self._resource, self._preparer, self._directory = resource, preparer, directory
+        self.driver, self.preparer, self._directory = preparer.driver, preparer, directory
         self._runtime, self._changed = runtime, changed
 
     async def run(self) -> None:
@@ -67,7 +65,7 @@ class Endpoint:
         try:
             while socket and identity(path) == socket:
                 await woken(wake, 60)
-            log.info("registering %s again: its socket was deleted", self._resource)
+            log.info("registering %s again: its socket was deleted", self.preparer.resource)
         finally:
             self.registered = False
             silence.cancel()
@@ -82,7 +80,7 @@ class Endpoint:
 
         async def one(claim: pb.Claim) -> None:
             try:
-                prepared = await self._preparer.prepare(_owner(claim))
+                prepared = await self.preparer.prepare(_owner(claim))
             except Exception as error:  # the others in the batch are not to blame
                 log.warning("refused: %s", error, exc_info=not isinstance(error, Refusal))
                 response.claims[claim.uid].error = f"{str(error) or repr(error):.2000}"
@@ -91,7 +89,7 @@ class Endpoint:
                 for position, name in enumerate(part.devices):
                     response.claims[claim.uid].devices.add(
                         request_names=[part.request.partition("/")[0]],  # as containers name it
-                        pool_name=self._preparer.node,
+                        pool_name=self.preparer.node,
                         device_name=name,
                         cdi_device_ids=() if position else part.cdi,
                     )
@@ -100,15 +98,20 @@ class Endpoint:
         return response
 
     async def _unprepare(self, request: pb.ClaimsRequest, _: object) -> pb.UnprepareResponse:
+        response = pb.UnprepareResponse()
         for claim in request.claims:
-            await self._preparer.unprepare(_owner(claim))
-        return pb.UnprepareResponse(claims={claim.uid: pb.Unprepared() for claim in request.claims})
+            answer = response.claims[claim.uid]
+            try:
+                await self.preparer.unprepare(_owner(claim))
+            except Refusal as error:
+                answer.error = str(error)
+        return response
 
     def _accepted(self) -> None:
         self.registered = True
         self._runtime.problems.clear(self)
-        self._runtime.metrics.registrations[self._resource,] += 1
-        log.info("registered %s as %s", self._resource, self.driver)
+        self._runtime.metrics.registrations[self.preparer.resource,] += 1
+        log.info("registered %s as %s", self.preparer.resource, self.driver)
         self._changed()
 
     def _check_found(self) -> None:
@@ -116,7 +119,7 @@ class Endpoint:
             self._report(f"no kubelet has looked in {self._directory}; start it, or check its log")
 
     def _report(self, why: str) -> None:
-        self._runtime.problems.report(self, f"{self._resource} is not registered: {why}")
+        self._runtime.problems.report(self, f"{self.preparer.resource} is not registered: {why}")
 
 
 def _owner(claim: pb.Claim) -> Owner:

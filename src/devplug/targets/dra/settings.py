@@ -16,6 +16,7 @@ CDI_DIR = "/var/run/cdi"
 class DraSettings:
     cdi_dir: Path = Path(CDI_DIR)
     renamed: Mapping[str, str] = field(default_factory=dict)  # driver names, by resource
+    tick: float = 1.0  # between looks at a claim that is unprepared and still in use
     forgotten: float = 300.0  # the kubelet unprepares what it knows of within 60 s
 
     @classmethod

@@ -12,6 +12,7 @@ from devplug.engine.tasks import cancel
 from devplug.kube.api import Api, node_name
 from devplug.linux.sockets import check_room
 from devplug.targets.dra.endpoint import Endpoint
+from devplug.targets.dra.notes import Notes
 from devplug.targets.dra.preparer import Preparer
 from devplug.targets.dra.publisher import Publisher
 from devplug.targets.dra.settings import DraSettings
@@ -23,8 +24,9 @@ class DraTarget:
         check_room(self._directory)
         self._engine, self._settings = engine, settings
         self._node, self._api = node_name(), Api()
-        # They outlive their resources: a pod whose claim failed cannot end without an unprepare.
+        # By driver. They outlive their resources: a pod cannot end without an unprepare.
         self._endpoints: dict[str, Endpoint] = {}
+        self._endings: dict[str, asyncio.Task[None]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._publisher = Publisher(self._api, self._node, engine.runtime.problems, self._offers)
         engine.on_change = self._follow
@@ -40,11 +42,11 @@ class DraTarget:
     async def close(self) -> None:
         """The slices stay, for a successor. Without one, the kubelet deletes them after 30 s."""
         self._engine.on_change = lambda: None
-        await cancel(*self._tasks)
+        await cancel(*self._tasks, *self._endings.values())
         await self._api.close()
 
     def serves(self, resource: str) -> bool:
-        endpoint = self._endpoints.get(resource)
+        endpoint = self._endpoints.get(self._settings.driver(resource))
         return bool(
             endpoint and endpoint.registered and endpoint.driver in self._publisher.published
         )
@@ -53,29 +55,48 @@ class DraTarget:
         return self._engine.resources[resource].offer(resource)
 
     def describe(self, record: Record) -> dict[str, Any]:
-        return {"request": record.notes["request"]}
+        return {"request": Notes.of(record).request}
 
     def queue(self) -> list[dict[str, Any]]:
         return []
 
     def _offers(self) -> dict[str, Offer | None]:
         """Not before the kubelet knows the driver, or a pod's first prepare would fail."""
-        return {
-            endpoint.driver: self.offer(resource) if resource in self._engine.resources else None
-            for resource, endpoint in self._endpoints.items()
-            if endpoint.registered or endpoint.driver in self._publisher.published
-        }
+        engine, offers = self._engine, dict[str, Offer | None]()
+        for driver, endpoint in self._endpoints.items():
+            resource = endpoint.preparer.resource
+            known = endpoint.registered or driver in self._publisher.published
+            if known and resource not in engine.runtime.excluded:  # they may be another daemon's
+                offers[driver] = self.offer(resource) if resource in engine.resources else None
+        return offers
 
     def _follow(self) -> None:
+        engine, problems = self._engine, self._engine.runtime.problems
+        # What the ledger holds must be unprepared even while its plugin cannot start.
+        wanted = (
+            engine.resources.keys() - engine.runtime.excluded.keys() | engine.in_use(False).keys()
+        )
+        clashes = []
+        for resource in sorted(wanted):
+            endpoint = self._endpoints.get(driver := self._settings.driver(resource))
+            if not endpoint or endpoint.preparer.resource not in wanted:
+                self._serve(resource)
+            elif (rival := endpoint.preparer.resource) != resource:
+                clashes.append(f"{resource} and {rival} are both {driver} on DRA")
+        if clashes:
+            problems.report(self, f"{clashes[0]}; give one a --dra-name")
+        else:
+            problems.clear(self)
+        self._publisher.wake.set()
+
+    def _serve(self, resource: str) -> None:
         runtime, wake = self._engine.runtime, self._publisher.wake.set
-        for resource in sorted(self._engine.resources.keys() - self._endpoints.keys()):
-            preparer = Preparer(resource, self._engine, self._api, self._node, self._settings)
-            rivals = [key for key, one in self._endpoints.items() if one.driver == preparer.driver]
-            if rivals:
-                clash = f"{resource} and {rivals[0]} are both {preparer.driver} on DRA"
-                runtime.problems.report((self, resource), f"{clash}; give one a --dra-name")
-                continue
-            endpoint = Endpoint(resource, preparer, self._directory, runtime, wake)
-            self._endpoints[resource] = endpoint
-            self._tasks.append(runtime.tasks.keep(f"serving {resource}", endpoint.run))
-        wake()
+        preparer = Preparer(resource, self._engine, self._api, self._node, self._settings)
+        driver = preparer.driver
+        if driver in self._endpoints:  # its earlier resource has gone
+            self._endpoints[driver].preparer = preparer
+            self._endings[driver].cancel()
+        else:
+            self._endpoints[driver] = Endpoint(preparer, self._directory, runtime, wake)
+            self._tasks.append(runtime.tasks.keep(f"serving {driver}", self._endpoints[driver].run))
+        self._endings[driver] = runtime.tasks.keep(f"ending {driver}", preparer.endings.run)
