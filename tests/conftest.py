@@ -1,4 +1,7 @@
+import ctypes
+
 import pytest
+from gpu_machines import Gpus
 from machines import Machine
 from npu_machines import Npus
 from processes import Daemons
@@ -46,4 +49,13 @@ def npus(tmp_path, machine, monkeypatch):
         monkeypatch.setenv(name, value)
     for name in ("NODE_NAME", "ASCEND_DOCKER_RUNTIME"):
         monkeypatch.delenv(name, raising=False)
+    return made
+
+
+@pytest.fixture
+def gpus(tmp_path, machine, monkeypatch):
+    made = Gpus(tmp_path / "gpus", machine)
+    for name, value in made.env.items():
+        monkeypatch.setenv(name, value)
+    ctypes.CDLL(str(made.library / "libnvidia-ml.so.1"))  # the loader read its path at the start
     return made

@@ -31,6 +31,16 @@ class Machine:
             self.path(host_path).parent.mkdir(parents=True, exist_ok=True)
             self.path(host_path).touch()
 
+    def write(self, host_path, text):
+        self.path(host_path).parent.mkdir(parents=True, exist_ok=True)
+        self.path(host_path).write_text(text)
+
+    def add_pci(self, address, numa):
+        if not self.path(link := f"/sys/bus/pci/devices/{address}").exists():
+            place = f"devices/pci0000:{0xB0 + numa:02x}/{address}"
+            self.write(f"/sys/{place}/numa_node", f"{numa}\n")
+            self.link(link, f"../../../{place}")
+
     def link(self, host_path, target):
         self.path(host_path).parent.mkdir(parents=True, exist_ok=True)
         self.path(host_path).symlink_to(target)

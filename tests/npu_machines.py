@@ -36,7 +36,7 @@ class Npus(Facts):
             for name, value in (KINDS[kind] | facts | {"phy": phy}).items():
                 self.set(f"{logic}/{name}", value)
             if self.machine:
-                self._add_to_sysfs(logic, numa=2 * logic // count)
+                self.machine.add_pci(f"0000:{0xC0 + logic:02x}:00.0", 2 * logic // count)
         if self.machine:
             self.machine.add("/dev/davinci_manager", "/dev/hisi_hdc")
         return self
@@ -56,11 +56,3 @@ class Npus(Facts):
             return {int(path.name): path.read_text() for path in self.directory.glob("vnpus/*")}
         except FileNotFoundError:  # just destroyed
             return self.vnpus()
-
-    def _add_to_sysfs(self, logic, numa):
-        address = f"0000:{0xC0 + logic:02x}:00.0"
-        place = f"devices/pci0000:{0xB0 + numa:02x}/{address}"
-        if not self.machine.path(f"/sys/bus/pci/devices/{address}").exists():
-            self.machine.add(f"/sys/{place}/numa_node")
-            self.machine.path(f"/sys/{place}/numa_node").write_text(f"{numa}\n")
-            self.machine.link(f"/sys/bus/pci/devices/{address}", f"../../../{place}")

@@ -41,8 +41,7 @@ def nodes(pod):
 
 
 def write(machine, path, content):
-    machine.add(path)
-    machine.path(path).write_text(content if isinstance(content, str) else json.dumps(content))
+    machine.write(path, content if isinstance(content, str) else json.dumps(content))
 
 
 def test_structs_have_the_documented_sizes_and_offsets():

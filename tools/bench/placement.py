@@ -16,8 +16,10 @@ from pathlib import Path
 from devplug import Device, Pool, Request
 from devplug.daemon.survey import survey
 from devplug.drivers.sriov import Sriov
+from devplug.engine.offers import Offer
 from devplug.engine.runtime import Runtime
 from devplug.placement import place
+from devplug.targets.kubelet.messages import device_list
 
 _VFS_PER_PF = 128
 
@@ -29,6 +31,7 @@ def main() -> None:
     _linked(peer)
     _packed()
     _discovery()
+    _replicas()
 
 
 def milliseconds(work: Callable[[], object], rounds: int = 7) -> float:
@@ -38,6 +41,24 @@ def milliseconds(work: Callable[[], object], rounds: int = 7) -> float:
         work()
         times.append((time.process_time() - began) * 1000)
     return statistics.median(times)
+
+
+def _replicas() -> None:
+    """Eight time-sliced cards, as the NVIDIA driver offers them."""
+    cards = [f"GPU-{number:036}" for number in range(8)]
+    links = dict.fromkeys(itertools.combinations(cards, 2), 610)
+
+    def listed(each: int) -> Pool:
+        devices = [Device(one, replica_ids=[f"{one}::{n}" for n in range(each)]) for one in cards]
+        device_list(Offer(pool := Pool("nvidia.com/gpu", devices, policy="linked", links=links)))
+        return pool
+
+    for total in (1024, 4096, 16384, 65536):
+        pool = listed(total // 8)
+        request = Request(pool=pool, available=list(pool.by_id)[1:], count=4)
+        listing = milliseconds(functools.partial(listed, total // 8))
+        placing = milliseconds(functools.partial(place, request))
+        print(f"{total} replicas: listed in {listing:.1f} ms, placed in {placing:.1f} ms")
 
 
 def _linked(peer: str | None) -> None:

@@ -2,11 +2,13 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from devplug.linux import sysfs
 from devplug.linux.files import publish
+from devplug.linux.sockets import identity
 from devplug.model.edits import DeviceNode, Edits
 from devplug.model.names import check_cdi_name
 
@@ -57,6 +59,34 @@ def read_nodes(path: Path) -> dict[str, list[DeviceNode]]:
         }
     except (OSError, yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError):
         return {}
+
+
+class Registry:
+    """The devices that some directories' specs define. A file is parsed when it has changed."""
+
+    def __init__(self, directories: Sequence[Path]) -> None:
+        self._directories = directories
+        self._files: dict[tuple[Path, object], list[str]] = {}
+
+    def names(self) -> frozenset[str]:
+        paths = (top / name for top in self._directories for name in sysfs.names(top))
+        keys = [(path, identity(path)) for path in paths if path.suffix in (".json", ".yaml")]
+        self._files = {
+            key: self._files[key] if key in self._files else _names(key[0]) for key in keys
+        }
+        return frozenset(name for names in self._files.values() for name in names)
+
+
+def _names(path: Path) -> list[str]:
+    import yaml
+
+    try:
+        text = path.read_bytes()
+        # BaseLoader keeps a name such as 0:1 as text.
+        spec = json.loads(text) if path.suffix == ".json" else yaml.load(text, yaml.BaseLoader)
+        return [f"{spec['kind']}={device['name']}" for device in spec["devices"]]
+    except (OSError, yaml.YAMLError, LookupError, TypeError, ValueError, RecursionError):
+        return []
 
 
 def _version(kind: str, devices: Mapping[str, Edits]) -> str:

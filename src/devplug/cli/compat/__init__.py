@@ -3,6 +3,8 @@ import click
 from devplug.cli.lazy import LazyGroup
 
 
-@click.group("compat", cls=LazyGroup, package=__name__, modules=("generic", "sriov", "ascend"))
+@click.group(
+    "compat", cls=LazyGroup, package=__name__, modules=("generic", "sriov", "nvidia", "ascend")
+)
 def command() -> None:
     """Run the daemon with a replaced program's own flags and files."""

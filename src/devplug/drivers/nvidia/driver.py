@@ -1,0 +1,201 @@
+"""The plugin. NVML is asked in `discover` only, so a stuck card cannot stall an admission."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence, Set
+from typing import Any, Self
+
+from devplug import Allocation, Device, Edits, Plugin, Pool, Refusal, Request, Skipped
+from devplug.drivers import refuse_params
+from devplug.drivers.nvidia import links, xids
+from devplug.drivers.nvidia.cards import Reader
+from devplug.drivers.nvidia.delivery import Delivery
+from devplug.drivers.nvidia.faults import Faults
+from devplug.drivers.nvidia.layout import Gpu, arrange
+from devplug.drivers.nvidia.library import Nvml, open_nvml
+from devplug.drivers.nvidia.schema import Section, load
+from devplug.linux.pci import PCIE_ROOT
+
+_POLL_ON_DOCKER = 2.0  # for foreign processes, of which no event tells
+
+
+class Nvidia(Plugin):
+    def __init__(self, config: Section, doubts: Sequence[str] = ()) -> None:
+        self._config, self._doubts = config, doubts
+        self._nvml: Nvml = None
+        self._listener: xids.Listener | None = None
+        self._gpus: Mapping[str, Gpu] = {}  # by UUID
+        self._links: dict[tuple[str, str], int] = {}
+        self._linked: set[str] = set()
+        self._lock = threading.Lock()  # NVML must not be shut down under a discovery
+
+    @classmethod
+    def from_config(cls, section: Mapping[str, Any]) -> Self:
+        return cls(load(section))
+
+    def start(self) -> None:
+        context, config = self.context, self._config
+        self._delivery = Delivery(config.flags, context)
+        self._faults, self._counts = (
+            Faults(context, config.recovery_seconds),
+            xids.counts(os.environ),
+        )
+        usual = _POLL_ON_DOCKER if context.target == "docker" else Plugin.poll_interval
+        self.poll_interval = min(usual or 0, config.recovery_seconds)
+        context.report("config", "; ".join(self._doubts))
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._listener:
+                self._listener.close()
+            if self._nvml:
+                self._nvml.nvmlShutdown()
+            self._nvml = self._listener = None
+
+    def discover(self) -> Iterator[Pool | Skipped]:
+        with self._lock:
+            try:
+                self._open()
+            except Refusal as error:
+                if self._config.flags.fail_on_init_error:
+                    raise
+                return iter([Skipped("every GPU", str(error))])
+            try:
+                return iter(list(self._look()))
+            except self._nvml.NVMLError as error:
+                raise Refusal(f"NVML answers: {error}; check nvidia-smi on the host") from None
+
+    def prefer(self, request: Request) -> Sequence[str]:
+        packed = self._config.flags.plugin.shared_devices_allocation_policy == "packed"
+        if packed and request.pool.devices[0].replica_ids:
+            return _fullest_first(request)
+        return super().prefer(request)  # type: ignore[return-value]
+
+    def allocate(self, allocation: Allocation) -> Edits:
+        refuse_params(allocation)
+        if not self._gpus:  # just reloaded
+            self.discover()
+        only_one = self._config.sharing.time_slicing.fail_requests_greater_than_one
+        if only_one and allocation.devices[0].replica_ids and len(allocation.ids) > 1:
+            raise Refusal(
+                f"maximum request size for shared resources is 1; found {len(allocation.ids)}"
+            )
+        gpus = [self._gpus.get(device.id) for device in allocation.devices]
+        if None in gpus:
+            raise Refusal("the GPUs have just been partitioned anew; ask again")
+        ordered = sorted(filter(None, gpus), key=lambda gpu: (gpu.card.index, gpu.index))
+        return self._delivery.edits(ordered, allocation.accepts)
+
+    def _open(self) -> None:
+        if not self._nvml:
+            flags, root = self._config.flags, self.context.root
+            self._nvml = open_nvml(flags, root)
+            self._reader = Reader(self._nvml, root, with_slices=flags.mig_strategy != "none")
+
+    def _look(self) -> Iterator[Pool | Skipped]:
+        reader, held = self._reader, self.context.in_use(running=True)
+        reader.read()
+        cards = reader.cards.values()
+        unwatched = self._watch()
+        self._faults.review(reader.cards, reader.needs_repair)
+        if (present := {card.uuid for card in cards if not card.lost}) - self._linked:
+            self._links |= links.scores(self._nvml, [one for one in cards if not one.lost])
+            self._linked |= present
+        layout = arrange(cards, self._config)
+        self._gpus = {gpu.uuid: gpu for gpus in layout.resources.values() for gpu in gpus}
+        self._delivery.read_specs()
+        holders = _holders(held)
+        for resource, gpus in layout.resources.items():
+            devices = [self._device(gpu, resource, holders, unwatched) for gpu in gpus]
+            ids = {gpu.uuid for gpu in gpus}
+            own = {pair: score for pair, score in self._links.items() if ids.issuperset(pair)}
+            yield Pool(resource, devices, policy="packed" if gpus[0].part else "linked", links=own)
+        yield from (*reader.skipped, *layout.skipped)
+        why = "; ".join(f"{one.id}: {one.reason}" for one in (*reader.skipped, *layout.skipped))
+        self.context.report("left out", why and f"not offered: {why:.1000}")
+        self.context.report(
+            "empty", None if cards or why else "NVML lists no GPU; check nvidia-smi"
+        )
+
+    def _watch(self) -> dict[str, str]:
+        if self.context.dry_run:
+            return {}
+        with contextlib.suppress(self._nvml.NVMLError_NotSupported):  # as under WSL
+            self._listener = self._listener or xids.Listener(
+                self._nvml, self._on_xid, self._on_error
+            )
+        return self._listener.subscribe(self._reader.cards.values()) if self._listener else {}
+
+    def _on_xid(self, scope: xids.Scope, xid: int) -> None:
+        if self._counts(xid):
+            self._faults.record(scope, xid)
+            self.context.refresh()
+
+    def _on_error(self, why: str) -> None:
+        self.context.report("events", why)
+        self.context.refresh()  # a lost card may be the cause
+
+    def _device(
+        self,
+        gpu: Gpu,
+        resource: str,
+        holders: Mapping[str, Set[tuple[str, bool]]],
+        unwatched: Mapping[str, str],
+    ) -> Device:
+        card, own = gpu.card, gpu.part or gpu.card
+        trouble = self._faults.trouble(card, gpu.part) or card.lost or unwatched.get(card.uuid)
+        trouble = trouble or self._delivery.obstacle(gpu)
+        user = self._other_user(gpu, resource, holders.get(gpu.uuid, set()))
+        facts: dict[str, str | int] = {
+            "product": card.product,
+            "index": card.index,
+            "memoryMiB": own.mebibytes or "",
+            "computeCapability": card.capability,
+            "profile": gpu.part.profile if gpu.part else "",
+            "pciAddress": card.pci_address,
+            PCIE_ROOT: card.pcie_root,
+        }
+        return Device(
+            gpu.uuid,
+            healthy=not trouble,
+            busy=bool(user),
+            reason=f"GPU {gpu.index}: {trouble or user}" if trouble or user else "",
+            numa=card.numa,
+            parent=card.uuid if gpu.part else None,
+            attributes={name: value for name, value in facts.items() if value != ""},
+            edits=self._delivery.signs(gpu),
+            replica_ids=[f"{gpu.uuid}::{number}" for number in range(gpu.replicas)] or (),
+        )
+
+    def _other_user(self, gpu: Gpu, resource: str, holders: Set[tuple[str, bool]]) -> str:
+        for earlier, shared in sorted(holders):  # the config has changed under a running owner
+            if (earlier, shared) != (resource, bool(gpu.replicas)) and not (
+                shared and gpu.replicas
+            ):
+                return f"still held as {'a shared' if shared else 'a whole'} {earlier}"
+        foreign = self.context.target == "docker" and not holders
+        busy = foreign and self._reader.has_processes((gpu.part or gpu.card).handle)
+        if busy and gpu.uuid not in _holders(self.context.in_use()):  # it may just have gone out
+            return "in use by a compute process outside devplug"
+        return ""
+
+
+def _holders(in_use: Mapping[str, Set[str]]) -> dict[str, set[tuple[str, bool]]]:
+    """By UUID: under which resources it is held, and whether as a replica."""
+    holders: dict[str, set[tuple[str, bool]]] = {}
+    for resource, ids in in_use.items():
+        for uuid, replica, _ in (key.partition("::") for key in ids):
+            holders.setdefault(uuid, set()).add((resource, bool(replica)))
+    return holders
+
+
+def _fullest_first(request: Request) -> list[str]:
+    """Upstream's `packed`: the device with the most replicas in use, until it has no more."""
+    free, chosen = set(request.available) - set(request.required), list(request.required)
+    spare = [
+        ([key for key in one.ids if key in free], len(one.ids)) for one in request.pool.devices
+    ]
+    for ids, _ in sorted(spare, key=lambda pair: len(pair[0]) - pair[1]):
+        chosen += ids[: request.count - len(chosen)]
+    return chosen

@@ -1,0 +1,119 @@
+"""Which XID faults stand. Each is a file, so it outlives the daemon and an admin can remove it."""
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from devplug import Context
+from devplug.drivers.nvidia.cards import Card, Slice
+from devplug.drivers.nvidia.xids import Scope
+from devplug.linux import sysfs
+from devplug.linux.files import publish
+
+# For these NVIDIA's catalogue asks for a reset, a reboot or a repair.
+_LASTING = {48, 62, 64, 74, 79, 95, 119, 120, 140, 143}
+_RELAPSES, _RELAPSE_WINDOW = 3, 3600.0
+
+
+class Fault(NamedTuple):
+    xid: int
+    when: float  # Unix time
+    lasting: bool
+    boot: str
+
+
+class Faults:
+    def __init__(self, context: Context, recovery_seconds: float) -> None:
+        self._context, self._recovery = context, recovery_seconds
+        self._boot = sysfs.read(context.root / "proc/sys/kernel/random/boot_id")
+        self._faults: dict[Scope, Fault] = {}
+        self._stored: set[Scope] = set()
+        self._onsets: dict[Scope, list[float]] = {}
+        self._vetoes: dict[str, str] = {}  # by card
+        self._lock = threading.Lock()
+        self._directory: Path | None = None
+        with contextlib.suppress(OSError):
+            self._directory = context.state_dir
+        for path in self._directory.glob("fault-*.json") if self._directory else ():
+            try:
+                stored = json.loads(path.read_bytes())
+                scope, fault = Scope(*stored["scope"]), Fault(**stored["fault"])
+                self._faults[scope] = fault._replace(when=float(fault.when))
+                self._stored.add(scope)
+            except (OSError, ValueError, TypeError, LookupError):  # in doubt, the card is bad
+                card = path.stem.removeprefix("fault-").partition("_")[0]
+                self._faults[Scope(card)] = Fault(0, time.time(), False, self._boot)
+
+    def record(self, scope: Scope, xid: int) -> None:
+        with self._lock:
+            now, standing = time.time(), self._faults.get(scope)
+            onsets = [one for one in self._onsets.get(scope, ()) if now - one < _RELAPSE_WINDOW]
+            self._onsets[scope] = onsets = onsets if standing else [*onsets, now]
+            if standing and standing.lasting and standing.boot == self._boot:
+                return
+            lasting = xid in _LASTING or len(onsets) >= _RELAPSES
+            self._faults[scope] = Fault(xid, now, lasting, self._boot)
+            if not standing or lasting or standing.boot != self._boot:  # a storm writes once
+                self._store(scope)
+
+    def review(self, cards: Mapping[str, Card], needs_repair: Callable[[Card], str]) -> None:
+        """End the faults whose time is over, unless their card objects."""
+        with self._lock:
+            due = {scope: one for scope, one in self._faults.items() if self._is_due(scope, one)}
+        present = {scope.card for scope in due} & cards.keys()
+        self._vetoes = {uuid: needs_repair(cards[uuid]) for uuid in present}
+        with self._lock:
+            for scope, fault in due.items():
+                if self._vetoes.get(scope.card) == "" and self._faults[scope] == fault:
+                    del self._faults[scope]
+                    self._stored.discard(scope)
+                    if self._directory and not self._context.dry_run:
+                        with contextlib.suppress(OSError):
+                            self._path(scope).unlink()
+
+    def trouble(self, card: Card, part: Slice | None) -> str:
+        with self._lock:
+            faults = list(self._faults.items())
+        for scope, fault in sorted(faults, key=lambda pair: not pair[1].lasting):
+            if scope.card == card.uuid and _covers(scope, part):
+                if veto := self._vetoes.get(card.uuid):
+                    return f"XID {fault.xid}, and {veto}"
+                if not fault.lasting:
+                    return f"XID {fault.xid}; it returns after {self._recovery:g} s without another"
+                undo = f"delete {self._path(scope)}" if scope in self._stored else "restart devplug"
+                return f"XID {fault.xid}; reboot, or reset the card and {undo}"
+        return ""
+
+    def _is_due(self, scope: Scope, fault: Fault) -> bool:
+        if fault.boot != self._boot or (scope in self._stored and not self._path(scope).exists()):
+            return True
+        return not fault.lasting and abs(time.time() - fault.when) >= self._recovery
+
+    def _store(self, scope: Scope) -> None:
+        content = json.dumps({"scope": scope, "fault": self._faults[scope]._asdict()})
+        try:
+            self._directory = self._context.state_dir
+            publish(self._path(scope), content.encode(), 0o600)
+            self._stored.add(scope)
+            self._context.report("faults", None)
+        except OSError as error:
+            self._stored.discard(scope)
+            cure = "a restart would forget it; give --state-dir a writable directory"
+            self._context.report("faults", f"cannot store a GPU's fault ({error}), so {cure}")
+
+    def _path(self, scope: Scope) -> Path:
+        assert self._directory
+        return (
+            self._directory / f"fault-{'_'.join(str(one) for one in scope if one is not None)}.json"
+        )
+
+
+def _covers(scope: Scope, part: Slice | None) -> bool:
+    return not part or (
+        scope.gpu_instance in (None, part.gpu_instance)
+        and scope.compute_instance in (None, part.compute_instance)
+    )

@@ -1,0 +1,161 @@
+/* A stand-in libnvidia-ml.so.1. tests/gpu_machines.py makes its files.
+ *
+ * <index>/<fact> holds a card's facts, and <index>/mig<n>/<fact> a slice's. fail-<call> holds the
+ * code that a call returns. The file `event` holds "<index> <XID> <GPU instance> <compute instance>".
+ */
+#define MACHINE "STAND_IN_NVML"
+#include "files.h"
+
+enum { OK, INVALID = 2, UNSUPPORTED, NOT_FOUND = 6, TOO_SMALL, TIMEOUT = 10, LOST = 15 };
+
+typedef uintptr_t device; /* 1000 + 16 * index, plus n + 1 for a slice */
+struct pci { char legacy[16]; unsigned domain, bus, device, id, subsystem; char address[32]; };
+struct memory { unsigned long long total, free, used; };
+struct sizes { unsigned engines[6], gpu_slices, compute_slices; unsigned long long megabytes; };
+struct event { device card; unsigned long long type, data; unsigned gpu_instance, compute_instance; };
+struct field { unsigned id, scope; long long time, latency; int type, result; unsigned long long value; };
+
+static int index_of(device d) { return (d - 1000) / 16; }
+
+static const char *fact(device d, const char *name) {
+    int slice = (d - 1000) % 16;
+    return slice ? place("%d/mig%d/%s", index_of(d), slice - 1, name) : place("%d/%s", index_of(d), name);
+}
+
+static int check(device d, const char *call) {
+    int code = number(place("fail-%s", call), 0);
+    if (code || !d) return code;
+    if (number(place("%d/lost", index_of(d)), 0)) return LOST;
+    return number(place("%d/fail-%s", index_of(d), call), 0);
+}
+
+#define CHECK(d, call) do { int code = check(d, call); if (code) return code; } while (0)
+#define NUMBER(function, name, absent)                                                             \
+    int function(device d, unsigned *out) {                                                        \
+        CHECK(d, name);                                                                            \
+        long long value = number(fact(d, name), absent);                                           \
+        *out = value;                                                                              \
+        return value < 0 ? UNSUPPORTED : OK;                                                       \
+    }
+
+NUMBER(nvmlDeviceGetMinorNumber, "minor", -1)
+NUMBER(nvmlDeviceGetGpuInstanceId, "gpu_instance", -1)
+NUMBER(nvmlDeviceGetComputeInstanceId, "compute_instance", -1)
+NUMBER(nvmlDeviceGetMaxMigDeviceCount, "max_slices", 7)
+NUMBER(nvmlDeviceGetRetiredPagesPendingStatus, "retiring", -1)
+
+int nvmlInitWithFlags(unsigned flags) { return check(0, "init"); }
+int nvmlShutdown(void) { return OK; }
+const char *nvmlErrorString(int code) { return "stand-in error"; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = number(place("count"), 0); return check(0, "count"); }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *out) { return check(*out = 1000 + 16 * index, "handle"); }
+int nvmlDeviceGetUUID(device d, char *out, unsigned room) { text(fact(d, "uuid"), out, room); return check(d, "uuid"); }
+int nvmlDeviceGetName(device d, char *out, unsigned room) { text(fact(d, "name"), out, room); return check(d, "name"); }
+int nvmlDeviceGetCudaComputeCapability(device d, int *major, int *minor) { *major = 8, *minor = 0; return OK; }
+
+int nvmlDeviceGetMemoryInfo(device d, struct memory *out) {
+    out->total = number(fact(d, "mebibytes"), 0) << 20;
+    return check(d, "memory");
+}
+
+static void address(int index, struct pci *out) { sprintf(out->address, "00000000:%02X:00.0", 0xA0 + index); }
+int nvmlDeviceGetPciInfo_v3(device d, struct pci *out) { address(index_of(d), out); return check(d, "pci"); }
+
+int nvmlDeviceGetMigMode(device d, unsigned *current, unsigned *pending) {
+    *current = *pending = number(fact(d, "mig"), 0);
+    return access(fact(d, "mig"), F_OK) ? UNSUPPORTED : OK;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(device d, unsigned index, device *out) {
+    return access(fact(*out = d + 1 + index, "uuid"), F_OK) ? NOT_FOUND : OK;
+}
+
+int nvmlDeviceGetAttributes_v2(device d, struct sizes *out) {
+    out->gpu_slices = number(fact(d, "gpu_slices"), 0);
+    out->compute_slices = number(fact(d, "compute_slices"), 0);
+    out->megabytes = number(fact(d, "mebibytes"), 0);
+    return OK;
+}
+
+static void count_topology_call(void) {
+    FILE *file = fopen(place("topology_calls"), "a");
+    fputc('.', file);
+    fclose(file);
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(device d, device other, unsigned *level) {
+    unsigned levels[64];
+    count_topology_call();
+    CHECK(d, "topology");
+    if (numbers(fact(d, "levels"), levels, 64) <= index_of(other)) return UNSUPPORTED;
+    *level = levels[index_of(other)];
+    return OK;
+}
+
+/* The card at the far end, 99 for a switch, or -1. */
+static int far_end(device d, unsigned link) {
+    unsigned ends[36];
+    return link < (unsigned)numbers(fact(d, "nvlinks"), ends, 36) ? (int)ends[link] : -1;
+}
+
+int nvmlDeviceGetNvLinkState(device d, unsigned link, unsigned *active) {
+    CHECK(d, "topology");
+    *active = far_end(d, link) >= 0;
+    return link < 18 ? OK : INVALID;
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType(device d, unsigned link, unsigned *type) {
+    *type = far_end(d, link) == 99 ? 2 : 0;
+    return OK;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(device d, unsigned link, struct pci *out) {
+    address(far_end(d, link), out);
+    return far_end(d, link) == 99 ? UNSUPPORTED : OK;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(device d, unsigned *count, void *into) {
+    *count = number(fact(d, "processes"), 0);
+    return *count && !into ? TOO_SMALL : OK;
+}
+
+int nvmlDeviceGetRemappedRows(device d, unsigned *corrected, unsigned *not, unsigned *pending, unsigned *failed) {
+    *pending = number(fact(d, "remap_pending"), 0);
+    *failed = number(fact(d, "remap_failed"), 0);
+    return check(d, "rows");
+}
+
+int nvmlDeviceGetFieldValues(device d, int count, struct field *fields) {
+    fields->result = fields->id == 230 ? OK : UNSUPPORTED;
+    fields->value = number(fact(d, "recovery_action"), 0);
+    return OK;
+}
+
+/* A set remembers its machine, so that the last wait of one test takes no event of the next. */
+struct set { char event[1024], failure[1024]; unsigned long long cards; };
+
+int nvmlEventSetCreate(struct set **out) {
+    *out = calloc(1, sizeof **out);
+    strcpy((*out)->event, place("event"));
+    strcpy((*out)->failure, place("fail-wait"));
+    return OK;
+}
+
+int nvmlEventSetFree(struct set *set) { free(set); return OK; }
+
+int nvmlDeviceRegisterEvents(device d, unsigned long long types, struct set *set) {
+    CHECK(d, "register");
+    if (types & 8) set->cards |= 1ULL << index_of(d);
+    return OK;
+}
+
+int nvmlEventSetWait_v2(struct set *set, struct event *out, unsigned milliseconds) {
+    for (unsigned waited = 0, words[4]; waited < milliseconds; waited += 5, usleep(5000)) {
+        if (number(set->failure, 0)) return number(set->failure, UNSUPPORTED);
+        if (numbers(set->event, words, 4) == 4 && !unlink(set->event) && set->cards >> words[0] & 1) {
+            *out = (struct event){1000 + 16 * words[0], 8, words[1], words[2], words[3]};
+            return OK;
+        }
+    }
+    return TIMEOUT;
+}
