@@ -1,15 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+WHEELS := .venv/wheelhouse/ready
+NODE := $(BIN)/python -m tools.realnode
 E2E ?= tests/e2e
 
-.PHONY: demo test lint e2e e2e-vm bench bench-placement bench-topology bench-docker bench-dra proto
+.PHONY: demo test test-install lint e2e e2e-vm soak proto manifest schema
+.PHONY: bench bench-placement bench-topology bench-docker bench-dra bench-pods
 
 demo: $(READY)
 	$(BIN)/devplug demo
 
 test: $(READY)
 	$(BIN)/pytest
+
+# Needs a package index. PYTHON names the interpreter to install into.
+test-install: $(READY)
+	INSTALL_PYTHON="$(PYTHON)" $(BIN)/pytest tests/install --timeout 400
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -18,34 +25,55 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 # Needs root: see docs/real-node.md.
-e2e: $(READY)
-	$(BIN)/python -m tools.realnode --numa 2 --docker -- $(BIN)/pytest $(E2E) --timeout 240 $(ARGS)
+e2e: $(WHEELS)
+	$(NODE) --numa 2 --docker -- $(BIN)/pytest $(E2E) --timeout 240 $(ARGS)
 
 # Takes some minutes: see docs/emulated-host.md.
 e2e-vm: $(READY)
 	$(BIN)/python -m tools.guest run --vdpa -- \
 		$(BIN)/pytest tests/vm -p no:cacheprovider --timeout 400 $(ARGS)
 
-bench-placement: $(READY)
-	$(BIN)/python -m tools.bench.placement $(if $(PEER),"$(PEER)")
-
-bench-topology: $(READY)
-	$(BIN)/python -m tools.realnode --numa 8 --policy best-effort -- $(BIN)/python -m tools.bench.topology
-
-bench-docker: $(READY)
-	$(BIN)/python -m tools.realnode --docker-only -- $(BIN)/python -m tools.bench.docker
-
-bench-dra: $(READY)
-	$(BIN)/python -m tools.realnode -- $(BIN)/python -m tools.bench.dra
+soak: $(READY)
+	$(NODE) --verbosity 2 -- $(BIN)/pytest tests/soak --timeout 3000 -s $(ARGS)
 
 bench: $(READY)
 	$(if $(PEER),,$(error give the program to compare with: make bench PEER=path/to/generic-device-plugin))
 	$(BIN)/python -m tools.bench "$(PEER)" $(ARGS)
 
+bench-pods: $(READY)
+	$(if $(PEER),,$(error give the program to compare with: make bench-pods PEER=path/to/generic-device-plugin))
+	$(NODE) --verbosity 2 -- $(BIN)/python -m tools.bench.pods "$(PEER)"
+
+bench-placement: $(READY)
+	$(BIN)/python -m tools.bench.placement $(if $(PEER),"$(PEER)")
+
+bench-topology: $(READY)
+	$(NODE) --numa 8 --policy best-effort -- $(BIN)/python -m tools.bench.topology
+
+bench-docker: $(READY)
+	$(NODE) --docker-only -- $(BIN)/python -m tools.bench.docker
+
+bench-dra: $(READY)
+	$(NODE) -- $(BIN)/python -m tools.bench.dra
+
 proto: $(READY)
 	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src src/devplug/wire/*.proto
+
+manifest:
+	helm template devplug deploy/chart --namespace kube-system --values examples/values.yaml \
+		> deploy/devplug.yaml
+
+schema: $(READY)
+	$(BIN)/python -m tools.schema > docs/config.schema.json
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# The image is built inside the real node, which has no network.
+$(WHEELS): $(READY)
+	rm -rf $(@D)
+	$(BIN)/python -m pip wheel --quiet --constraint constraints.txt --wheel-dir $(@D) '.[all]' hatchling
+	rm $(@D)/devplug-*.whl
 	touch $@

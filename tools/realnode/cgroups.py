@@ -1,13 +1,17 @@
-"""Give the node its own cgroups below the caller's, so that the caller's limits still hold."""
+"""Give the node its own cgroups as near the caller's as can be, so that its limits still hold."""
 
+import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from .failure import Failure, say
-from .syscalls import mount
+from .syscalls import mount, unshare_cgroups
+
+_TOP = "/sys/fs/cgroup"
+_NEEDED = "+cpu +cpuset +memory +pids"
 
 
 class Hierarchy(NamedTuple):
@@ -17,7 +21,7 @@ class Hierarchy(NamedTuple):
 
 
 def discover() -> dict[Hierarchy, Path]:
-    """Map each mounted hierarchy to this process's directory in it."""
+    """Map each mounted hierarchy to this process's directory in it, or to one above that."""
     own: dict[str, str] = {}
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
@@ -26,28 +30,54 @@ def discover() -> dict[Hierarchy, Path]:
     for line in Path("/proc/self/mountinfo").read_text().splitlines():
         fields = line.split()
         root, point, kind, options = fields[3], fields[4], fields[-3], fields[-1].split(",")
-        if kind not in ("cgroup", "cgroup2") or not point.startswith("/sys/fs/cgroup"):
+        if kind not in ("cgroup", "cgroup2") or not point.startswith(_TOP):
             continue
         if kind == "cgroup2":
             controllers = ""
         else:
             controllers = next(c for c in own if c and set(c.split(",")) <= set(options))
         directory = Path(point, Path(own[controllers]).relative_to(root))
-        found[Hierarchy(point, kind, controllers)] = directory
-    if not any(hierarchy.kind == "cgroup" for hierarchy in found):
-        raise Failure("a host with only cgroup v2 is not supported yet")
+        found[Hierarchy(point, kind, controllers)] = (
+            _delegating(directory) if point == _TOP else directory
+        )
+    if not found:
+        raise Failure(f"no cgroups are mounted at {_TOP}")
     return found
+
+
+def _delegating(own: Path) -> Path:
+    """In cgroup v2 a group with processes, such as the caller's, can hand no controller down."""
+    for group in (own, *own.parents):
+        if group.is_relative_to(_TOP):
+            with contextlib.suppress(OSError):
+                (group / "cgroup.subtree_control").write_text(_NEEDED)
+                return group
+    raise Failure(
+        f"no cgroup can hand down {_NEEDED}; in a container, move its processes out of {_TOP} "
+        "into a group below"
+    )
 
 
 def create(group: Path) -> None:
     group.mkdir()
     for setting in ("cpuset.cpus", "cpuset.mems"):  # a new v1 cpuset starts empty
-        if (group / setting).exists():
+        if (group / "tasks").exists() and (group / setting).exists():
             (group / setting).write_text((group.parent / setting).read_text())
 
 
-def enter(group: Path) -> None:
-    (group / "cgroup.procs").write_text("0")
+def enter(groups: Mapping[Hierarchy, Path]) -> None:
+    """Make the groups the root of this process's cgroup namespace."""
+    for group in groups.values():
+        (group / "cgroup.procs").write_text("0")
+    unshare_cgroups()
+    for hierarchy, group in groups.items():
+        if hierarchy.mount_point == _TOP:  # only v2: step aside, so that pods get the controllers
+            (group / "daemons").mkdir()
+            (group / "daemons/cgroup.procs").write_text("0")
+            controllers = (group / "cgroup.controllers").read_text().split()
+            (group / "cgroup.subtree_control").write_text(
+                " ".join(f"+{one}" for one in controllers)
+            )
 
 
 def remove(group: Path) -> None:
@@ -63,10 +93,11 @@ def remove(group: Path) -> None:
             time.sleep(0.05)
 
 
-def mount_all(hierarchies: Iterable[Hierarchy]) -> None:
+def mount_all(hierarchies: Collection[Hierarchy]) -> None:
     """Mount each hierarchy afresh, so that its top is the cgroup namespace's root."""
-    mount("tmpfs", "/sys/fs/cgroup", "tmpfs", options="mode=755")
+    if not any(hierarchy.mount_point == _TOP for hierarchy in hierarchies):
+        mount("tmpfs", _TOP, "tmpfs", options="mode=755")
     for point, kind, controllers in hierarchies:
-        os.mkdir(point)
+        os.makedirs(point, exist_ok=True)
         options = f"none,{controllers}" if controllers.startswith("name=") else controllers
         mount(kind, point, kind, options=options)

@@ -25,7 +25,7 @@ bin_dir = "{DEBIAN}/usr/lib/cni"
 conf_dir = "{STATE}/cni"
 """
 
-# A bridge with no gateway and no masquerading needs no iptables.
+# A bridge with no masquerading needs no iptables. Its address lets the kubelet probe pods.
 POD_NETWORK = {
     "cniVersion": "1.0.0",
     "name": "pods",
@@ -33,6 +33,7 @@ POD_NETWORK = {
         {
             "type": "bridge",
             "bridge": "pods0",
+            "isGateway": True,
             "ipam": {"type": "host-local", "subnet": "198.51.100.0/24"},
         }
     ],

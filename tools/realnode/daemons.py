@@ -10,7 +10,7 @@ from pathlib import Path
 from .failure import Failure
 from .state import STATE
 
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = int(os.environ.get("REALNODE_PATIENCE", "120"))
 
 
 class Daemons:

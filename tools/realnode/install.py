@@ -14,6 +14,7 @@ from .process import run
 KUBERNETES = os.environ.get("REALNODE_KUBERNETES", "1.34")
 CONDA_PACKAGES = [
     *(f"kubernetes-{part}={KUBERNETES}" for part in ("server", "node", "client")),
+    "kubernetes-helm",
     "runc",
 ]
 

@@ -3,7 +3,7 @@
 import os
 import socket
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from . import cgroups, numa
@@ -23,7 +23,7 @@ SHADOWED_SYSCTLS = {
 }
 
 
-def isolate(hierarchies: Iterable[cgroups.Hierarchy], numa_nodes: int | None) -> None:
+def isolate(hierarchies: Collection[cgroups.Hierarchy], numa_nodes: int | None) -> None:
     socket.sethostname(NODE)
     mount("tmpfs", "/run", "tmpfs", options="mode=755")
     STATE.mkdir()

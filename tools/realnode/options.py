@@ -9,7 +9,7 @@ Run a command beside a real, throwaway, single-node Kubernetes (and Docker engin
 
 Everything lives in private net, mount, pid, uts, ipc and cgroup namespaces and is gone
 when COMMAND ends. The exit status is COMMAND's, or 125 if a daemon failed.
-Needs root, Debian 12 or newer, cgroup v1 (or hybrid), micromamba and openssl.
+Needs root, Debian 12 or newer, micromamba and openssl.
 
 COMMAND gets KUBECONFIG, DOCKER_HOST (with --docker), PATH, and:
   REALNODE_NAME            the node's name

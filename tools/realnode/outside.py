@@ -18,7 +18,7 @@ from .syscalls import die_with_parent
 
 UNSHARE = [
     "unshare",
-    *("--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup"),
+    *("--net", "--mount", "--pid", "--uts", "--ipc"),
     *("--fork", "--kill-child", "--mount-proc", "--propagation=private"),
 ]
 
@@ -44,14 +44,14 @@ def main(options: Options) -> int:
     logs = Path(options.logs or tempfile.mkdtemp(prefix="realnode-")).resolve()
     logs.mkdir(parents=True, exist_ok=True)
     name = f"realnode-{os.urandom(4).hex()}"
-    groups = [own / name for own in hierarchies.values()]
+    groups = {hierarchy: own / name for hierarchy, own in hierarchies.items()}
     status = FAILED
     try:
-        for group in groups:
+        for group in groups.values():
             cgroups.create(group)
         status = _run_in_namespaces(Plan(options, logs, list(hierarchies)), groups)
     finally:
-        for group in groups:
+        for group in groups.values():
             cgroups.remove(group)
         if status:
             say(f"logs are in {logs}")
@@ -60,11 +60,10 @@ def main(options: Options) -> int:
     return status
 
 
-def _run_in_namespaces(plan: Plan, groups: list[Path]) -> int:
+def _run_in_namespaces(plan: Plan, groups: dict[cgroups.Hierarchy, Path]) -> int:
     def prepare() -> None:
         die_with_parent()
-        for group in groups:  # before unshare, which roots the cgroup namespace here
-            cgroups.enter(group)
+        cgroups.enter(groups)
 
     child = subprocess.Popen(
         [*UNSHARE, *REEXEC, plan.to_json()],

@@ -14,6 +14,7 @@ MS_REC = 1 << 14
 MS_SHARED = 1 << 20
 _MNT_DETACH = 2
 _PR_SET_PDEATHSIG = 1
+_CLONE_NEWCGROUP = 0x02000000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -31,6 +32,11 @@ def mount(
 def detach(target: str | Path) -> None:
     """Unmount `target` and everything below it, busy or not."""
     _libc.umount2(os.fsencode(target), _MNT_DETACH)
+
+
+def unshare_cgroups() -> None:
+    if _libc.unshare(_CLONE_NEWCGROUP):
+        raise Failure(f"a cgroup namespace: {os.strerror(ctypes.get_errno())}")
 
 
 def die_with_parent() -> None:

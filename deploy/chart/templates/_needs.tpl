@@ -1,0 +1,70 @@
+{{- define "devplug.labels" -}}
+app.kubernetes.io/name: devplug
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* What the chosen drivers and target need: host paths (each ro, rw, made or file), rules and privileges. */}}
+{{- define "devplug.needs" -}}
+{{- $config := .Values.config }}
+{{- $kubelet := .Values.kubeletDir | clean }}
+{{- $dra := eq .Values.target "dra" }}
+{{- $others := omit $config "generic" "sriov" "nvidia" "ascend" }}
+{{- $paths := dict (print $kubelet "/device-plugins") "rw" }}
+{{- $rules := list }}
+{{- if not $config }}
+  {{- fail "config is empty; give it a section such as generic, or nvidia: {}" }}
+{{- end }}
+{{- if or $dra $others (hasKey $config "ascend") }}
+  {{- $_ := set $paths "/var/lib/devplug" "made" }}
+  {{- $_ := set $paths "/sys/fs/cgroup" "ro" }}
+  {{- $_ := set $paths (print $kubelet (ternary "/plugins_registry" "/pod-resources" $dra)) "rw" }}
+{{- end }}
+{{- if $dra }}
+  {{- $_ := set $paths "/var/run/cdi" "made" }}
+  {{- $group := list "resource.k8s.io" }}
+  {{- $rules = append $rules (dict "apiGroups" $group "resources" (list "resourceslices") "verbs" (list "list" "watch" "create" "update" "delete")) }}
+  {{- $rules = append $rules (dict "apiGroups" $group "resources" (list "resourceclaims") "verbs" (list "get")) }}
+  {{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "nodes") "verbs" (list "get")) }}
+{{- end }}
+{{- if or $others (hasKey $config "generic") (hasKey $config "sriov") }}
+  {{- $_ := set $paths "/dev" "rw" }}
+{{- end }}
+{{- with $config.sriov }}
+  {{- $_ := set $paths "/sys/fs/cgroup" "ro" }}
+  {{- $_ := set $paths (.deviceInfoDir | default "/var/run/k8s.cni.cncf.io/devinfo/dp") "made" }}
+  {{- if .useCdi }}{{ $_ := set $paths (.cdiDir | default "/var/run/cdi") "made" }}{{ end }}
+{{- end }}
+{{- if hasKey $config "nvidia" }}
+  {{- $_ := set $paths "/var/lib/devplug" "made" }}
+  {{- $_ := set $paths "/sys/fs/cgroup" "ro" }}
+  {{- if or $dra (contains "cdi-" (toJson $config.nvidia)) }}
+    {{- $_ := set $paths "/etc/cdi" "ro" }}
+    {{- $_ := set $paths "/var/run/cdi" (get $paths "/var/run/cdi" | default "ro") }}
+  {{- end }}
+{{- end }}
+{{- if hasKey $config "ascend" }}
+  {{- $ascend := $config.ascend | default dict }}
+  {{- $_ := set $paths "/usr/local/Ascend/driver" "ro" }}
+  {{- if eq (toString $ascend.presetVirtualDevice) "false" }}
+    {{- $_ := set $paths "/etc/vnpu.cfg" "file" }}
+    {{- $_ := set $paths "/run/vnpu_cfg_lock" "made" }}
+  {{- end }}
+  {{- with $ascend.softShareDevConfigDir }}
+    {{- $_ := set $paths . "made" }}
+    {{- $_ := set $paths "/etc/enpu" "made" }}
+  {{- end }}
+  {{- if not (or $dra $ascend.fdFlag) }}
+    {{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "pods") "verbs" (list "list" "watch" "patch")) }}
+    {{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "nodes") "verbs" (list "get" "patch")) }}
+    {{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "configmaps") "verbs" (list "list" "watch" "create" "update")) }}
+  {{- end }}
+{{- end }}
+{{- range .Values.hostPaths }}
+  {{- $_ := set $paths (clean .path) (ternary "ro" "rw" (.readOnly | default false)) }}
+{{- end }}
+{{- $mig := ne (dig "flags" "migStrategy" "none" ($config.nvidia | default dict)) "none" }}
+{{- $privileged := or $mig (hasKey $config "sriov") (hasKey $config "ascend") }}
+{{- toJson (dict "paths" $paths "rules" $rules "mig" $mig
+    "privileged" (ternary .Values.privileged $privileged (kindIs "bool" .Values.privileged))
+    "hostNetwork" (ternary .Values.hostNetwork (hasKey $config "sriov") (kindIs "bool" .Values.hostNetwork))) }}
+{{- end }}

@@ -1,0 +1,35 @@
+# devplug is on no registry: build the Containerfile, and push it to your own.
+image: devplug:0.1.0
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# kubelet, for the device plugin API, or dra.
+target: kubelet
+# devplug's config. Its sections decide which rights and host paths the pod gets.
+config: {}
+# DRA: the DeviceClasses to create, such as camera.example.com. `devplug classes` prints the names.
+deviceClasses: []
+
+kubeletDir: /var/lib/kubelet
+# Further host paths that the drivers read, such as [{path: /opt/firmware, readOnly: true}].
+hostPaths: []
+extraArgs: []
+extraEnv: []
+# Null means: only where a driver needs it.
+privileged: null
+hostNetwork: null
+runtimeClassName: ""
+
+# For probes and metrics.
+port: 9808
+podMonitor:
+  enabled: false
+  labels: {}
+
+priorityClassName: system-node-critical
+resources:
+  requests: {cpu: 50m, memory: 64Mi}
+  limits: {memory: 256Mi}
+nodeSelector: {kubernetes.io/os: linux}
+affinity: {}
+tolerations: [{operator: Exists}]

@@ -1,0 +1,81 @@
+---
+# Source: devplug/templates/config.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: "devplug"
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: devplug
+    app.kubernetes.io/instance: "devplug"
+data:
+  config.yaml: |
+    generic:
+      devices:
+      - groups:
+        - count: 10
+          paths:
+          - path: /dev/fuse
+        name: fuse
+      domain: example.com
+
+---
+# Source: devplug/templates/daemonset.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: "devplug"
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: devplug
+    app.kubernetes.io/instance: "devplug"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: devplug
+      app.kubernetes.io/instance: "devplug"
+  updateStrategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}  # the new pod is up before the old one ends
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: devplug
+        app.kubernetes.io/instance: "devplug"
+    spec:
+      automountServiceAccountToken: false
+      priorityClassName: "system-node-critical"
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      tolerations: [{"operator":"Exists"}]
+      containers:
+        - name: devplug
+          image: "devplug:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - serve
+            - --config=/etc/devplug/config.yaml
+            - --target=kubelet
+            - --listen=:9808
+          env:
+            - {name: DEVPLUG_KUBELET_DIR, value: "/var/lib/kubelet"}
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+          ports: [{name: metrics, containerPort: 9808}]
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5, failureThreshold: 6}
+          resources: {"limits":{"memory":"256Mi"},"requests":{"cpu":"50m","memory":"64Mi"}}
+          terminationMessagePath: /termination-log  # not in the host's /dev
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seLinuxOptions: {type: spc_t}  # to reach the kubelet's sockets
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: config, mountPath: /etc/devplug, readOnly: true}
+            - {name: host-0, mountPath: "/dev", readOnly: false}
+            - {name: host-1, mountPath: "/var/lib/kubelet/device-plugins", readOnly: false}
+      volumes:
+        - {name: config, configMap: {name: "devplug"}}
+        - {name: host-0, hostPath: {path: "/dev"}}
+        - {name: host-1, hostPath: {path: "/var/lib/kubelet/device-plugins"}}

@@ -1,0 +1,160 @@
+"""The image and the chart, on the real node."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import yaml
+from e2e.api_server import api, documented_rights
+from e2e.cluster import Pod, allocatable, kubectl, until
+from e2e.dra import CLAIMS, apply, ask, claim, pod_with
+from e2e.images import devplug_image, docker, packaged_image
+from machines import EXAMPLES, REPOSITORY
+
+CHART, FUSE = REPOSITORY / "deploy/chart", "example.com/fuse"
+VALUES = yaml.safe_load((EXAMPLES / "values.yaml").read_text())
+SYSTEM = "--namespace=kube-system"
+
+
+def helm(*arguments, values=None, check=True):
+    given = ["--values=-"] if values else []
+    env = os.environ | dict.fromkeys(("HELM_CACHE_HOME", "HELM_CONFIG_HOME"), "/run/helm")
+    command = ["helm", *map(str, arguments), SYSTEM, *given]
+    done = subprocess.run(
+        command, input=json.dumps(values), env=env, capture_output=True, text=True, check=False
+    )
+    assert not (check and done.returncode), done.stderr
+    return done.stdout + done.stderr
+
+
+def rendered(**values):
+    objects = yaml.safe_load_all(helm("template", "devplug", CHART, values=values))
+    return {one["kind"]: one for one in objects}
+
+
+@pytest.fixture
+def install():
+    def run(values):
+        helm("upgrade", "--install", "devplug", CHART, values=values)
+        kubectl("rollout", "status", SYSTEM, "daemonset/devplug", "--timeout=80s")
+
+    yield run
+    print(kubectl("logs", SYSTEM, "--selector=app.kubernetes.io/name=devplug", "--tail=50"))
+    kubectl("delete", "pods", "--all", "--grace-period=1")
+    api("DELETE", CLAIMS)
+    helm("uninstall", "devplug")
+    until(lambda: not daemon_pods())
+
+
+def daemon_pods():
+    return kubectl("get", "pods", SYSTEM, "--output=name").split()
+
+
+def test_install_change_the_config_and_roll_under_a_pod(install, mknod):
+    mknod("/dev/fuse")
+    values = VALUES | {"image": devplug_image()}
+    install(values)
+    apply((EXAMPLES / "fuse-pod.yaml").read_text().replace("busybox", os.environ["REALNODE_IMAGE"]))
+    until(lambda: kubectl("get", "pod", "fuse", "-o=jsonpath={.status.phase}") == "Succeeded")
+    assert kubectl("logs", "fuse").startswith("crw")
+    holder, (first,) = Pod("holder", {FUSE: 2}).reach("Running"), daemon_pods()
+
+    install(json.loads(json.dumps(values).replace('"count": 10', '"count": 12')))
+    kubectl("annotate", SYSTEM, first, "nudge=1")  # or the kubelet renews the volume in a minute
+    until(lambda: allocatable(FUSE) == 12)
+    assert daemon_pods() == [first]
+
+    kubectl("rollout", "restart", SYSTEM, "daemonset/devplug")
+    until(lambda: len(pods := daemon_pods()) == 1 and pods != [first])
+    until(lambda: "ready" in kubectl("exec", SYSTEM, *daemon_pods(), "--", "devplug", "status"))
+    Pod("rest", {FUSE: 10}).reach("Running")
+    assert (holder.run("head -c 1 /dev/fuse | wc -c"), holder.restarts) == ("1", 0)
+
+
+def test_a_third_party_s_image_on_dra_with_the_pod_s_own_account(install, mknod):
+    mknod("/dev/ptp0")
+    # The node has no Services, so the API server is reached on the host's loopback.
+    server = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
+    values = {"hostNetwork": True, "extraEnv": [{"name": k, "value": v} for k, v in server.items()]}
+    values |= {"target": "dra", "config": {"clocks": {}}, "deviceClasses": ["clock.example.com"]}
+    install(values | {"image": packaged_image()})
+    claim("clock", ask("clock", "clock.example.com"))
+    assert pod_with("timer", "clock").reach("Running").run("echo /dev/ptp*") == "/dev/ptp0"
+
+
+@pytest.mark.parametrize(
+    ("flags", "arguments", "program"),
+    [
+        ((), ("--device", "name: x"), "generic"),
+        (("--entrypoint=/generic-device-plugin",), (), "generic"),
+        ((), ("--log-dir=sriovdp", "--log-level=10"), "sriov"),
+        (("--tmpfs=/etc/pcidp",), (), "sriov"),
+        (("--tmpfs=/var/lib/kubelet/device-plugins",), (), "nvidia"),
+        (("--entrypoint=nvidia-device-plugin",), (), "nvidia"),
+        (("--entrypoint=/bin/bash",), ("-c", "--", "device-plugin -volcanoType=true $0"), "ascend"),
+        ((), ("compat", "ascend"), "ascend"),
+    ],
+)
+def test_the_image_answers_at_the_replaced_programs_entry_points(flags, arguments, program):
+    said = docker("run", "--rm", "--read-only", *flags, devplug_image(), *arguments, "--help")
+    assert said.startswith(f"Usage: devplug compat {program} ")
+
+
+def test_the_image_has_bytecode_for_all_that_it_imports():
+    script = """
+import os, sys, devplug.cli.serve, devplug.targets.dra.target, lightkube, pynvml
+print([name for name, one in sys.modules.items() if not os.path.exists(getattr(one, "__cached__", "") or "/")])
+"""
+    flags = "--rm", "--read-only", "--entrypoint=python3"
+    assert docker("run", *flags, devplug_image(), "-c", script) == "[]\n"
+
+
+def test_the_plain_manifest_is_the_chart_s():
+    made = helm("template", "devplug", CHART, values=VALUES)
+    kept = (REPOSITORY / "deploy/devplug.yaml").read_text()
+    assert list(yaml.safe_load_all(kept)) == list(yaml.safe_load_all(made)), "run make manifest"
+
+
+@pytest.mark.parametrize(
+    ("values", "paths", "rights", "privileged"),
+    [
+        (VALUES, "dev", None, False),
+        ({"config": {"nvidia": {}}}, "cgroup devplug", None, False),
+        (
+            {"config": {"nvidia": {}}, "target": "dra"},
+            "cdi cgroup devplug plugins_registry cdi",
+            "dra.md",
+            False,
+        ),
+        ({"config": {"sriov": {"resourceList": []}}}, "dev cgroup dp", None, True),
+        ({"config": {"ascend": {}}}, "cgroup driver devplug pod-resources", "ascend.md", True),
+    ],
+)
+def test_only_the_rights_and_mounts_that_are_needed(values, paths, rights, privileged):
+    objects = rendered(**values)
+    kubectl("apply", "--dry-run=server", "-f", "-", stdin=yaml.safe_dump_all(objects.values()))
+    spec = objects["DaemonSet"]["spec"]["template"]["spec"]
+    mounted = [one["hostPath"]["path"].split("/")[-1] for one in spec["volumes"][1:]]
+    assert sorted(mounted) == sorted(["device-plugins", *paths.split()])
+    assert objects.get("ClusterRole", {}).get("rules") == (rights and documented_rights(rights))
+    assert spec["containers"][0]["securityContext"].get("privileged", False) == privileged
+
+
+def test_bad_values_are_refused_and_the_monitor_finds_the_port():
+    for values, message in (
+        ({"target": "docker"}, "target"),
+        ({"confg": {}}, "confg"),
+        ({"port": 1}, "config is empty"),
+    ):
+        assert (
+            message
+            in helm("template", "devplug", CHART, values=values, check=False).partition("Error:")[2]
+        )
+    objects = rendered(**VALUES, podMonitor={"enabled": True})
+    monitor, pods = objects["PodMonitor"]["spec"], objects["DaemonSet"]["spec"]["template"]
+    assert monitor["selector"]["matchLabels"] == pods["metadata"]["labels"]
+    assert (
+        monitor["podMetricsEndpoints"][0]["port"]
+        == pods["spec"]["containers"][0]["ports"][0]["name"]
+    )
