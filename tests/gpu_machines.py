@@ -4,7 +4,6 @@ import json
 import re
 
 from native_libraries import Facts, build
-from processes import wait
 
 LEVELS = {"X": 0, "PIX": 10, "PXB": 20, "PHB": 30, "NODE": 40, "SYS": 50}
 NO_INSTANCE = 0xFFFFFFFF
@@ -68,8 +67,8 @@ class Gpus(Facts):
         return self
 
     def xid(self, index, xid, gpu_instance=NO_INSTANCE, compute_instance=NO_INSTANCE):
-        self.set("event", f"{index} {xid} {gpu_instance} {compute_instance}")
-        wait(lambda: not (self.directory / "event").exists())
+        number = len(list(self.directory.glob("event*")))
+        self.set(f"event{number}", f"{index} {xid} {gpu_instance} {compute_instance}")
 
 
 def toolkit_spec(path, names, kind="nvidia.com/gpu", edits=None):

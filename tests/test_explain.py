@@ -68,6 +68,7 @@ def test_the_picture_the_cause_and_the_remedies(explain):
     )
     manual = (EXAMPLES.parent / "docs/explain.md").read_text()
     assert result.exit_code == 1
+    assert result.stdout.strip() in (EXAMPLES.parent / "README.md").read_text()
     assert result.stdout.strip() == manual.split("```text\n")[1].split("```")[0].strip()
 
 

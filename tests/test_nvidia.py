@@ -439,5 +439,39 @@ def test_on_docker_a_foreign_process_makes_a_card_busy_and_one_s_own_does_not(
         gpus.set("1/processes", 1)
         gpus.set("0/processes", 0)
         wait(lambda: reasons() == ["", ""])
+        job.communicate()  # and its worker goes on
+        wait(lambda: "GPU 1 still has a compute process" in reasons()[1])
+        gpus.set("1/processes", 0)
+        wait(lambda: not rig.held())
     finally:
         rig.close()
+
+
+@pytest.mark.parametrize(("before", "after"), [("none", "single"), ("single", "none")])
+def test_a_card_and_its_slices_never_have_two_owners(kubelet, machine, gpus, start, before, after):
+    gpus.plug(1).split(0, "3g.20gb", "3g.20gb")
+    start(migStrategy=before)
+    machine.run_pod((pod := kubelet.admit({GPU: 1})).uid)
+    start(migStrategy=after)
+    assert (bool(kubelet.devices(GPU)), kubelet.allocatable(GPU)) == (True, 0)
+    machine.end_pod(pod.uid)
+    wait(lambda: not sick(kubelet))
+
+
+@pytest.mark.parametrize(("fact", "bad", "good"), [("1/mig", 0, 1), ("fail-count", 999, 0)])
+def test_a_discovery_that_fails_leaves_no_device_healthy(kubelet, gpus, start, fact, bad, good):
+    gpus.plug(2).split(0, "7g.40gb").split(1, "7g.40gb")
+    start(migStrategy="single")
+    gpus.set(fact, bad)
+    wait(lambda: len(sick(kubelet)) == 2)
+    gpus.set(fact, good)
+    wait(lambda: kubelet.allocatable(GPU) == 2)
+
+
+def test_what_upstream_tolerates_or_skips(kubelet, gpus, start, monkeypatch):
+    monkeypatch.setenv("DP_DISABLE_HEALTHCHECKS", "all")
+    gpus.plug(2).set("1/name", "NVIDIA DGX Display")
+    for call in ("memory", "register"):
+        gpus.set(f"fail-{call}", 999)
+    start()
+    assert (list(kubelet.devices(GPU)), sick(kubelet)) == ([uuid(0)], [])

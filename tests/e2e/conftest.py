@@ -19,9 +19,11 @@ def private_dev():
         pytest.exit("the end-to-end tests need a real node: run `make e2e`", 2)
     script = """
         mkdir /run/dev && mount -t tmpfs -o mode=755 tmpfs /run/dev && cd /run/dev
-        for name in null zero full random urandom tty kmsg fd; do cp -a /dev/$name .; done
-        for name in pts shm; do mkdir $name && mount --rbind /dev/$name $name; done
-        ln -s pts/ptmx ptmx && mount --rbind /run/dev /dev
+        for name in null zero full random urandom tty kmsg; do cp -a /dev/$name .; done
+        for name in pts shm; do
+            mkdir $name; [ ! -d /dev/$name ] || mount --rbind /dev/$name $name
+        done
+        ln -s /proc/self/fd fd && ln -s pts/ptmx ptmx && mount --rbind /run/dev /dev
     """
     subprocess.run(["sh", "-ec", script], check=True)
 

@@ -104,7 +104,8 @@ def test_the_image_answers_at_the_replaced_programs_entry_points(flags, argument
 def test_the_image_has_bytecode_for_all_that_it_imports():
     script = """
 import os, sys, devplug.cli.serve, devplug.targets.dra.target, lightkube, pynvml
-print([name for name, one in sys.modules.items() if not os.path.exists(getattr(one, "__cached__", "") or "/")])
+cached = {name: getattr(one, "__cached__", "") or "/" for name, one in sys.modules.items()}
+print([name for name, path in cached.items() if not os.path.exists(path)])
 """
     flags = "--rm", "--read-only", "--entrypoint=python3"
     assert docker("run", *flags, devplug_image(), "-c", script) == "[]\n"

@@ -9,7 +9,7 @@
 
 static const char *place(const char *format, ...) {
     static __thread char path[1024];
-    int used = snprintf(path, sizeof path, "%s/", getenv(MACHINE));
+    int used = snprintf(path, sizeof path, "%s/", getenv(MACHINE) ?: "/nonexistent");
     va_list rest;
     va_start(rest, format);
     vsnprintf(path + used, sizeof path - used, format, rest);

@@ -1,7 +1,7 @@
 /* A stand-in libnvidia-ml.so.1. tests/gpu_machines.py makes its files.
  *
  * <index>/<fact> holds a card's facts, and <index>/mig<n>/<fact> a slice's. fail-<call> holds the
- * code that a call returns. The file `event` holds "<index> <XID> <GPU instance> <compute instance>".
+ * code that a call returns. event<n> holds "<index> <XID> <GPU instance> <compute instance>".
  */
 #define MACHINE "STAND_IN_NVML"
 #include "files.h"
@@ -79,8 +79,7 @@ int nvmlDeviceGetAttributes_v2(device d, struct sizes *out) {
 
 static void count_topology_call(void) {
     FILE *file = fopen(place("topology_calls"), "a");
-    fputc('.', file);
-    fclose(file);
+    if (file) fputc('.', file), fclose(file);
 }
 
 int nvmlDeviceGetTopologyCommonAncestor(device d, device other, unsigned *level) {
@@ -115,6 +114,7 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(device d, unsigned link, struct pci *out
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(device d, unsigned *count, void *into) {
+    CHECK(d, "processes");
     *count = number(fact(d, "processes"), 0);
     return *count && !into ? TOO_SMALL : OK;
 }
@@ -131,13 +131,13 @@ int nvmlDeviceGetFieldValues(device d, int count, struct field *fields) {
     return OK;
 }
 
-/* A set remembers its machine, so that the last wait of one test takes no event of the next. */
-struct set { char event[1024], failure[1024]; unsigned long long cards; };
+/* Each set gets every event since it was made. It stays with the machine that it was made on. */
+struct set { char machine[900]; unsigned next; unsigned long long cards; };
 
 int nvmlEventSetCreate(struct set **out) {
     *out = calloc(1, sizeof **out);
-    strcpy((*out)->event, place("event"));
-    strcpy((*out)->failure, place("fail-wait"));
+    strcpy((*out)->machine, place("."));
+    while (!access(place("event%u", (*out)->next), F_OK)) (*out)->next++;
     return OK;
 }
 
@@ -150,12 +150,15 @@ int nvmlDeviceRegisterEvents(device d, unsigned long long types, struct set *set
 }
 
 int nvmlEventSetWait_v2(struct set *set, struct event *out, unsigned milliseconds) {
+    char path[1024];
     for (unsigned waited = 0, words[4]; waited < milliseconds; waited += 5, usleep(5000)) {
-        if (number(set->failure, 0)) return number(set->failure, UNSUPPORTED);
-        if (numbers(set->event, words, 4) == 4 && !unlink(set->event) && set->cards >> words[0] & 1) {
+        sprintf(path, "%s/event%u", set->machine, set->next);
+        if (numbers(path, words, 4) == 4 && ++set->next && set->cards >> words[0] & 1) {
             *out = (struct event){1000 + 16 * words[0], 8, words[1], words[2], words[3]};
             return OK;
         }
+        sprintf(path, "%s/fail-wait", set->machine);
+        if (number(path, 0)) return number(path, UNSUPPORTED);
     }
     return TIMEOUT;
 }

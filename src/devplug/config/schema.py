@@ -55,7 +55,7 @@ class _Reader:
         self._on_unknown(ConfigError(message, path=path))
 
     def _record(self, given: Mapping[str, Any], kind: Any, path: KeyPath) -> Any:
-        fields, values = _fields(kind), {}
+        fields, values = fields_of(kind), {}
         for key, value in given.items():
             here = (*path, str(key))
             if (field := fields.get(str(key).lower())) is None:
@@ -84,7 +84,7 @@ class _Field(typing.NamedTuple):
 
 
 @functools.cache
-def _fields(schema: Any) -> dict[str, _Field]:
+def fields_of(schema: Any) -> dict[str, _Field]:
     hints, found = typing.get_type_hints(schema, include_extras=True), {}
     for field in dataclasses.fields(schema):
         if field.init:

@@ -166,13 +166,17 @@ class Runner:
             self._runtime.problems.report(self, str(error))
         else:
             self.allocator.block(error)
+        if isinstance(error.__cause__, Refusal):  # the plugin itself says that it cannot go on
+            self._distrust(str(error))
         if self._grace is None:
             grace = self._runtime.timing.discovery_grace
-            self._grace = asyncio.get_running_loop().call_later(grace, self._distrust, error)
+            why = f"not discovered for {grace:g} s: {error}"
+            self._grace = asyncio.get_running_loop().call_later(grace, self._distrust, why)
 
-    def _distrust(self, error: Refusal) -> None:
-        self._stale = f"not discovered for {self._runtime.timing.discovery_grace:g} s: {error}"
-        self._changed()
+    def _distrust(self, why: str) -> None:
+        if not self._stale:
+            self._stale = why
+            self._changed()
 
     def _recovered(self) -> None:
         self._runtime.problems.clear(self)

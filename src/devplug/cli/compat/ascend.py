@@ -3,9 +3,6 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
-import click
-
-from devplug import __version__
 from devplug.cli.compat import launch
 from devplug.cli.compat.go_flags import Flags
 from devplug.config.document import Document
@@ -22,11 +19,13 @@ _SECTION_VALUES = (
     *("shareDevCount", "softShareDevConfigDir", "listWatchPeriod", "linkdownTimeout"),
     "hotReset",
 )
-_SWITCHES = (
-    *("version", "enable-healthz"),
+SWITCHES = (
+    *_SECTION_SWITCHES,
+    "enable-healthz",
     *("useAscendDocker", "dealWatchHandler", "checkCachedPods", "getPodFromKubelet"),  # no effect
 )
-_VALUES = (
+WITH_VALUE = (
+    *_SECTION_VALUES,
     *("logLevel", "logFile", "edgeLogFile", "healthz-address"),
     *("maxAge", "maxBackups", "deviceResetTimeout", "thirdPartyScanDelay"),  # no effect
 )
@@ -50,11 +49,8 @@ def command(arguments: Sequence[str]) -> None:
     The vendor's other flags are accepted, except for -hotReset. --root, --kubelet-dir,
     --state-dir and --listen are as for `devplug serve`.
     """
-    flags = Flags(arguments, (*_SECTION_VALUES, *_VALUES), (*_SECTION_SWITCHES, *_SWITCHES))
+    flags = Flags(arguments, WITH_VALUE, SWITCHES)
     launch.answer_help(flags)
-    if flags.switch("version"):
-        click.echo(f"devplug {__version__}")
-        return
     section = {name: flags.switch(name) for name in _SECTION_SWITCHES if name in flags.given}
     values = {name: flags.value(name) for name in _SECTION_VALUES if name in flags.given}
     with Document("flags", {}, {}).locating():

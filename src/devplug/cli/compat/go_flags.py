@@ -7,7 +7,7 @@ from devplug.model.errors import BadInput, suggest
 _TRUTHS = dict.fromkeys(("1", "t", "true"), True) | dict.fromkeys(("0", "f", "false"), False)
 
 OWN = ("root", "kubelet-dir", "state-dir", "listen")
-OWN_SWITCHES = ("why", "help", "h")
+OWN_SWITCHES = ("why", "help", "h", "version")
 
 
 class Flags:

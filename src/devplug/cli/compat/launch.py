@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from devplug import __version__
 from devplug.cli.compat.go_flags import Flags
 from devplug.daemon import defaults, process
 from devplug.daemon.settings import Settings
@@ -29,6 +30,9 @@ def answer_help(flags: Flags) -> None:
         context = click.get_current_context()
         click.echo(context.get_help())
         context.exit()
+    if flags.switch("version"):
+        click.echo(f"devplug {__version__}")
+        click.get_current_context().exit()
 
 
 def kubelet_dir(flags: Flags) -> Path:

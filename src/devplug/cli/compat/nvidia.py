@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import click
-
-from devplug import ConfigError, __version__
+from devplug import ConfigError
 from devplug.cli.compat import launch
 from devplug.cli.compat.go_flags import Flags, truth
 from devplug.config.document import Document
@@ -21,7 +19,7 @@ from devplug.model.errors import BadInput
 from devplug.plugin import Plugin
 
 # Each key of the file, with its flags and then its variables.
-_VALUES = {
+_VALUE_KEYS = {
     "flags.migStrategy": "mig-strategy MIG_STRATEGY",
     "flags.nvidiaDriverRoot": "driver-root nvidia-driver-root NVIDIA_DRIVER_ROOT",
     "flags.nvidiaDevRoot": "dev-root nvidia-dev-root NVIDIA_DEV_ROOT",
@@ -37,7 +35,7 @@ _VALUES = {
     ),
     "imex.channelIDs": "imex-channel-ids IMEX_CHANNEL_IDS",
 }
-_SWITCHES = {
+_SWITCH_KEYS = {
     "flags.failOnInitError": "fail-on-init-error FAIL_ON_INIT_ERROR",
     "flags.gdsEnabled": "gds-enabled GDS_ENABLED",
     "flags.mofedEnabled": "mofed-enabled MOFED_ENABLED",
@@ -47,6 +45,14 @@ _SWITCHES = {
 }
 _CONFIG_FILE, _SOCKET = "config-file CONFIG_FILE", "kubelet-socket KUBELET_SOCKET"
 _NO_EFFECT = "mps-root nvidia-cdi-hook-path nvidia-ctk-path cdi-feature-flags cdi-disable-hooks"
+
+
+def _flag_names(*lists: str) -> list[str]:
+    return [name for names in lists for name in names.split() if name.islower()]
+
+
+WITH_VALUE = _flag_names(*_VALUE_KEYS.values(), _CONFIG_FILE, _SOCKET, _NO_EFFECT)
+SWITCHES = [*_flag_names(*_SWITCH_KEYS.values()), "extended"]
 
 
 @launch.go_command("nvidia")
@@ -63,17 +69,15 @@ def command(arguments: Sequence[str]) -> None:
     Upstream's other flags are accepted too; MPS, IMEX and Tegra are refused. --root,
     --kubelet-dir, --state-dir and --listen are as for `devplug serve`.
     """
-    with_value = _flag_names(*_VALUES.values(), _CONFIG_FILE, _SOCKET, _NO_EFFECT)
-    flags = Flags(arguments, with_value, [*_flag_names(*_SWITCHES.values()), "extended", "version"])
+    flags = Flags(arguments, WITH_VALUE, SWITCHES)
     launch.answer_help(flags)
-    if flags.switch("version"):
-        click.echo(f"devplug {__version__}")
-        return
     logs.configure("text", "warn" if flags.switch("why") else "info")
     path = "".join(_given(flags, _CONFIG_FILE)[-1:])
     file = ConfigFile(Path(path)) if path else None
     settings = launch.settings(flags, _plugin_dir(flags))
-    config, doubts = _config(file.document if file else Document("flags", {}, {}), flags)
+    config, doubts = _config(
+        file.document if file else Document("flags or variables", {}, {}), flags
+    )
     if config.flags.fail_on_init_error and not flags.switch("why"):
         # As upstream, exit: only a new container can be given the library by the runtime.
         open_nvml(config.flags, settings.root).nvmlShutdown()
@@ -85,10 +89,6 @@ def command(arguments: Sequence[str]) -> None:
     launch.run(
         flags, settings, [Nvidia(config, doubts)], process.Reload(file, build) if file else None
     )
-
-
-def _flag_names(*lists: str) -> list[str]:
-    return [name for names in lists for name in names.split() if name.islower()]
 
 
 def _given(flags: Flags, names: str) -> list[str]:
@@ -129,9 +129,9 @@ def _config(document: Document, flags: Flags) -> tuple[Section, list[str]]:
 
 def _overrides(flags: Flags) -> dict[str, object]:
     found: dict[str, object] = {}
-    for key, names in (_VALUES | _SWITCHES).items():
+    for key, names in (_VALUE_KEYS | _SWITCH_KEYS).items():
         if values := _given(flags, names):
-            found[key] = truth(names.split()[-1], values[-1]) if key in _SWITCHES else values[-1]
+            found[key] = truth(names.split()[-1], values[-1]) if key in _SWITCH_KEYS else values[-1]
             if key.endswith("ListStrategy"):
                 found[key] = [word.strip() for value in values for word in value.split(",")]
     return found

@@ -26,6 +26,8 @@ _SECTION_KEYS = {
     "cdi-dir": "cdiDir",
     "device-info-dir": "deviceInfoDir",
 }
+WITH_VALUE = ("config-file", *_SECTION_KEYS, *_ENTRY_POINT, *_GLOG)
+SWITCHES = ("use-cdi", "logtostderr", "alsologtostderr")
 
 
 @launch.go_command("sriov")
@@ -59,8 +61,7 @@ def command(arguments: Sequence[str]) -> None:
 
 
 def _flags(arguments: Sequence[str]) -> Flags:
-    with_value = ("config-file", *_SECTION_KEYS, *_ENTRY_POINT, *_GLOG)
-    flags = Flags(arguments, with_value, ("use-cdi", "logtostderr", "alsologtostderr"))
+    flags = Flags(arguments, WITH_VALUE, SWITCHES)
     if "use-cdi" in flags.given and not flags.given.keys().isdisjoint(_ENTRY_POINT):
         flags.given["use-cdi"] = ["true"]  # the entry point turns it on whatever the value
     flags.switch("use-cdi")  # refuses a bad value before any file is read

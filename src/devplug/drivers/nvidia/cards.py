@@ -42,17 +42,18 @@ class Card:
 
 
 class Reader:
-    def __init__(self, nvml: Nvml, root: Path, *, with_slices: bool) -> None:
+    def __init__(self, nvml: Nvml, root: Path) -> None:
         self.cards: Mapping[str, Card] = {}  # by UUID; one that is lost stays
         self.skipped: list[Skipped] = []
-        self._nvml, self._root, self._with_slices = nvml, root, with_slices
+        self._nvml, self._root = nvml, root
 
     def read(self) -> None:
         nvml, found, errors = self._nvml, {}, {}
         for index in range(nvml.nvmlDeviceGetCount()):
             try:
                 card = self._card(index)
-                found[card.uuid] = card
+                if not card.product.endswith("DGX Display"):  # upstream leaves it out too
+                    found[card.uuid] = card
             except nvml.NVMLError as error:
                 errors[index] = f"NVML answers: {error}"
         for uuid, card in self.cards.items():
@@ -60,12 +61,6 @@ class Reader:
                 found[uuid] = replace(card, lost=errors.pop(card.index, "NVML no longer lists it"))
         self.cards = dict(sorted(found.items(), key=lambda pair: pair[1].index))
         self.skipped = [Skipped(f"GPU {index}", why) for index, why in errors.items()]
-
-    def has_processes(self, handle: Any) -> bool:
-        try:
-            return bool(self._nvml.nvmlDeviceGetComputeRunningProcesses(handle))
-        except self._nvml.NVMLError:
-            return False
 
     def needs_repair(self, card: Card) -> str:
         """What the card itself says against going back to work, or ""."""
@@ -90,9 +85,14 @@ class Reader:
     def _card(self, index: int) -> Card:
         nvml = self._nvml
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
-        memory = self._ask(lambda own: nvml.nvmlDeviceGetMemoryInfo(own).total, handle, 0)
+        try:
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle).total
+        except nvml.NVMLError_GpuIsLost:
+            raise
+        except nvml.NVMLError:
+            memory = 0
         address = self._ask(lambda own: bus_address(nvml.nvmlDeviceGetPciInfo(own)), handle, "")
-        is_split = self._with_slices and self._ask(nvml.nvmlDeviceGetMigMode, handle, [0])[0]
+        is_split = self._ask(nvml.nvmlDeviceGetMigMode, handle, [0])[0]
         capability = self._ask(nvml.nvmlDeviceGetCudaComputeCapability, handle, ())
         return Card(
             uuid=nvml.nvmlDeviceGetUUID(handle),
@@ -110,10 +110,14 @@ class Reader:
 
     def _slices(self, parent: Any, memory: int) -> tuple[Slice, ...]:
         nvml, found = self._nvml, []
-        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+        for index in range(self._ask(nvml.nvmlDeviceGetMaxMigDeviceCount, parent, 0)):
             try:
                 handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
-            except (nvml.NVMLError_NotFound, nvml.NVMLError_InvalidArgument):
+            except (
+                nvml.NVMLError_NotFound,
+                nvml.NVMLError_InvalidArgument,
+                nvml.NVMLError_NoPermission,
+            ):
                 continue
             sizes = nvml.nvmlDeviceGetAttributes(handle)
             found.append(
@@ -157,5 +161,5 @@ def _profile(sizes: Any, name: str, card_bytes: int) -> str:
     else:  # the card's total needs a privilege
         gigabytes = int(named[1])
     whole, used = sizes.gpuInstanceSliceCount, sizes.computeInstanceSliceCount
-    part = "" if used == whole else f"{used}c."
-    return f"{part}{whole}g.{gigabytes}gb{(named and named[2]) or ''}"
+    share = "" if used == whole else f"{used}c."
+    return f"{share}{whole}g.{gigabytes}gb{(named and named[2]) or ''}"

@@ -39,8 +39,12 @@ class Delivery:
             return ""
         for name in self._cdi_names([gpu]):
             if name not in self._defined:
+                if gpu.card.slices is not None and not gpu.mig:
+                    return "MIG is on, so CDI has only its slices; set flags.migStrategy"
                 kind = name.partition("/")[2].partition("=")[0]
-                mode, file = ("", "nvidia") if kind == "gpu" else (f" --mode={kind}", kind)
+                mode, file = (
+                    ("", "nvidia") if kind == "gpu" else (f" --mode={kind} --class={kind}", kind)
+                )
                 return (
                     f"no CDI spec in /etc/cdi or /var/run/cdi defines {name}; on the host, run "
                     f"nvidia-ctk cdi generate{mode} --output=/etc/cdi/{file}.yaml"
@@ -54,7 +58,8 @@ class Delivery:
 
     def edits(self, gpus: Sequence[Gpu], accepts: frozenset[str]) -> Edits:
         if "nodes" not in accepts:  # a plain process
-            return Edits(env={"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)})
+            own = Edits(env={"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)})
+            return own.merge(*map(self.signs, gpus))
         plugin, listed = self._flags.plugin, self._listed
         if "cdi" not in accepts:  # Docker resolves CDI names before it calls a runtime
             listed = listed - _CDI or {"envvar"}
@@ -95,12 +100,12 @@ class Delivery:
 
     def _paths(self, gpus: Sequence[Gpu]) -> Iterator[str]:
         yield from (f"/dev/{one}" for one in _CONTROLS if os.path.exists(self._root / "dev" / one))
-        minors = _capability_minors(self._root) if any(gpu.part for gpu in gpus) else {}
+        minors = _capability_minors(self._root) if any(gpu.mig for gpu in gpus) else {}
         for gpu in gpus:
             yield from _card_node(gpu)
-            if part := gpu.part:
-                instance = f"gpu{gpu.card.minor}/gi{part.gpu_instance}"
-                for name in (f"{instance}/access", f"{instance}/ci{part.compute_instance}/access"):
+            if mig := gpu.mig:
+                instance = f"gpu{gpu.card.minor}/gi{mig.gpu_instance}"
+                for name in (f"{instance}/access", f"{instance}/ci{mig.compute_instance}/access"):
                     if name not in minors:
                         raise Refusal(f"/proc/driver/nvidia-caps/mig-minors has no line for {name}")
                     yield f"/dev/nvidia-caps/nvidia-cap{minors[name]}"

@@ -1,9 +1,9 @@
-"""The plugin. NVML is asked in `discover` only, so a stuck card cannot stall an admission."""
+"""The plugin. Requests are answered from the last discovery: a stuck card must not stall them."""
 
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from devplug import Allocation, Device, Edits, Plugin, Pool, Refusal, Request, Skipped
@@ -12,8 +12,10 @@ from devplug.drivers.nvidia import links, xids
 from devplug.drivers.nvidia.cards import Reader
 from devplug.drivers.nvidia.delivery import Delivery
 from devplug.drivers.nvidia.faults import Faults
+from devplug.drivers.nvidia.holders import Holders
 from devplug.drivers.nvidia.layout import Gpu, arrange
 from devplug.drivers.nvidia.library import Nvml, open_nvml
+from devplug.drivers.nvidia.packing import fullest_first
 from devplug.drivers.nvidia.schema import Section, load
 from devplug.linux.pci import PCIE_ROOT
 
@@ -43,6 +45,8 @@ class Nvidia(Plugin):
         )
         usual = _POLL_ON_DOCKER if context.target == "docker" else Plugin.poll_interval
         self.poll_interval = min(usual or 0, config.recovery_seconds)
+        if context.target == "docker":  # a release hook would cost the kubelet target a ledger
+            self.release = self._refuse_while_at_work  # type: ignore[method-assign]
         context.report("config", "; ".join(self._doubts))
 
     def stop(self) -> None:
@@ -69,7 +73,7 @@ class Nvidia(Plugin):
     def prefer(self, request: Request) -> Sequence[str]:
         packed = self._config.flags.plugin.shared_devices_allocation_policy == "packed"
         if packed and request.pool.devices[0].replica_ids:
-            return _fullest_first(request)
+            return fullest_first(request)
         return super().prefer(request)  # type: ignore[return-value]
 
     def allocate(self, allocation: Allocation) -> Edits:
@@ -91,7 +95,7 @@ class Nvidia(Plugin):
         if not self._nvml:
             flags, root = self._config.flags, self.context.root
             self._nvml = open_nvml(flags, root)
-            self._reader = Reader(self._nvml, root, with_slices=flags.mig_strategy != "none")
+            self._reader = Reader(self._nvml, root)
 
     def _look(self) -> Iterator[Pool | Skipped]:
         reader, held = self._reader, self.context.in_use(running=True)
@@ -105,12 +109,12 @@ class Nvidia(Plugin):
         layout = arrange(cards, self._config)
         self._gpus = {gpu.uuid: gpu for gpus in layout.resources.values() for gpu in gpus}
         self._delivery.read_specs()
-        holders = _holders(held)
+        holders = Holders(held)
         for resource, gpus in layout.resources.items():
             devices = [self._device(gpu, resource, holders, unwatched) for gpu in gpus]
             ids = {gpu.uuid for gpu in gpus}
             own = {pair: score for pair, score in self._links.items() if ids.issuperset(pair)}
-            yield Pool(resource, devices, policy="packed" if gpus[0].part else "linked", links=own)
+            yield Pool(resource, devices, policy="packed" if gpus[0].mig else "linked", links=own)
         yield from (*reader.skipped, *layout.skipped)
         why = "; ".join(f"{one.id}: {one.reason}" for one in (*reader.skipped, *layout.skipped))
         self.context.report("left out", why and f"not offered: {why:.1000}")
@@ -119,7 +123,7 @@ class Nvidia(Plugin):
         )
 
     def _watch(self) -> dict[str, str]:
-        if self.context.dry_run:
+        if self.context.dry_run or not any(map(self._counts, range(1000))):
             return {}
         with contextlib.suppress(self._nvml.NVMLError_NotSupported):  # as under WSL
             self._listener = self._listener or xids.Listener(
@@ -140,19 +144,19 @@ class Nvidia(Plugin):
         self,
         gpu: Gpu,
         resource: str,
-        holders: Mapping[str, Set[tuple[str, bool]]],
+        holders: Holders,
         unwatched: Mapping[str, str],
     ) -> Device:
-        card, own = gpu.card, gpu.part or gpu.card
-        trouble = self._faults.trouble(card, gpu.part) or card.lost or unwatched.get(card.uuid)
+        card, own = gpu.card, gpu.mig or gpu.card
+        trouble = self._faults.trouble(card, gpu.mig) or card.lost or unwatched.get(card.uuid)
         trouble = trouble or self._delivery.obstacle(gpu)
-        user = self._other_user(gpu, resource, holders.get(gpu.uuid, set()))
+        user = holders.conflict(gpu, resource) or self._foreign_process(gpu, holders)
         facts: dict[str, str | int] = {
             "product": card.product,
             "index": card.index,
             "memoryMiB": own.mebibytes or "",
             "computeCapability": card.capability,
-            "profile": gpu.part.profile if gpu.part else "",
+            "profile": gpu.mig.profile if gpu.mig else "",
             "pciAddress": card.pci_address,
             PCIE_ROOT: card.pcie_root,
         }
@@ -162,40 +166,33 @@ class Nvidia(Plugin):
             busy=bool(user),
             reason=f"GPU {gpu.index}: {trouble or user}" if trouble or user else "",
             numa=card.numa,
-            parent=card.uuid if gpu.part else None,
+            parent=card.uuid if gpu.mig else None,
             attributes={name: value for name, value in facts.items() if value != ""},
             edits=self._delivery.signs(gpu),
             replica_ids=[f"{gpu.uuid}::{number}" for number in range(gpu.replicas)] or (),
         )
 
-    def _other_user(self, gpu: Gpu, resource: str, holders: Set[tuple[str, bool]]) -> str:
-        for earlier, shared in sorted(holders):  # the config has changed under a running owner
-            if (earlier, shared) != (resource, bool(gpu.replicas)) and not (
-                shared and gpu.replicas
-            ):
-                return f"still held as {'a shared' if shared else 'a whole'} {earlier}"
-        foreign = self.context.target == "docker" and not holders
-        busy = foreign and self._reader.has_processes((gpu.part or gpu.card).handle)
-        if busy and gpu.uuid not in _holders(self.context.in_use()):  # it may just have gone out
+    def _foreign_process(self, gpu: Gpu, holders: Holders) -> str:
+        foreign = (
+            self.context.target == "docker" and not holders.hold(gpu) and self._is_at_work(gpu)
+        )
+        if foreign and not Holders(self.context.in_use()).hold(gpu):  # it may just have gone out
             return "in use by a compute process outside devplug"
         return ""
 
+    def _refuse_while_at_work(self, allocation: Allocation) -> None:
+        """A worker that outlives its launcher still has the card, so the next owner must wait."""
+        for device in allocation.devices:
+            gpu = self._gpus.get(device.id)
+            if gpu and not gpu.replicas and self._is_at_work(gpu):
+                raise Refusal(f"GPU {gpu.index} still has a compute process")
 
-def _holders(in_use: Mapping[str, Set[str]]) -> dict[str, set[tuple[str, bool]]]:
-    """By UUID: under which resources it is held, and whether as a replica."""
-    holders: dict[str, set[tuple[str, bool]]] = {}
-    for resource, ids in in_use.items():
-        for uuid, replica, _ in (key.partition("::") for key in ids):
-            holders.setdefault(uuid, set()).add((resource, bool(replica)))
-    return holders
-
-
-def _fullest_first(request: Request) -> list[str]:
-    """Upstream's `packed`: the device with the most replicas in use, until it has no more."""
-    free, chosen = set(request.available) - set(request.required), list(request.required)
-    spare = [
-        ([key for key in one.ids if key in free], len(one.ids)) for one in request.pool.devices
-    ]
-    for ids, _ in sorted(spare, key=lambda pair: len(pair[0]) - pair[1]):
-        chosen += ids[: request.count - len(chosen)]
-    return chosen
+    def _is_at_work(self, gpu: Gpu) -> bool:
+        nvml = self._nvml
+        try:
+            return bool(nvml.nvmlDeviceGetComputeRunningProcesses((gpu.mig or gpu.card).handle))
+        except nvml.NVMLError as error:
+            if not gpu.card.lost:
+                unseen = f"cannot see the processes of GPU {gpu.index} ({error}); it counts as free"
+                self.context.report(f"processes of {gpu.uuid}", unseen)
+            return False

@@ -57,7 +57,9 @@ class Faults:
                 return
             lasting = xid in _LASTING or len(onsets) >= _RELAPSES
             self._faults[scope] = Fault(xid, now, lasting, self._boot)
-            if not standing or lasting or standing.boot != self._boot:  # a storm writes once
+            if (
+                lasting or not standing or int(now) != int(standing.when)
+            ):  # once a second, in a storm
                 self._store(scope)
 
     def review(self, cards: Mapping[str, Card], needs_repair: Callable[[Card], str]) -> None:
@@ -75,11 +77,11 @@ class Faults:
                         with contextlib.suppress(OSError):
                             self._path(scope).unlink()
 
-    def trouble(self, card: Card, part: Slice | None) -> str:
+    def trouble(self, card: Card, mig: Slice | None) -> str:
         with self._lock:
             faults = list(self._faults.items())
         for scope, fault in sorted(faults, key=lambda pair: not pair[1].lasting):
-            if scope.card == card.uuid and _covers(scope, part):
+            if scope.card == card.uuid and _covers(scope, mig):
                 if veto := self._vetoes.get(card.uuid):
                     return f"XID {fault.xid}, and {veto}"
                 if not fault.lasting:
@@ -112,8 +114,8 @@ class Faults:
         )
 
 
-def _covers(scope: Scope, part: Slice | None) -> bool:
-    return not part or (
-        scope.gpu_instance in (None, part.gpu_instance)
-        and scope.compute_instance in (None, part.compute_instance)
+def _covers(scope: Scope, mig: Slice | None) -> bool:
+    return not mig or (
+        scope.gpu_instance in (None, mig.gpu_instance)
+        and scope.compute_instance in (None, mig.compute_instance)
     )

@@ -18,16 +18,16 @@ class Gpu:
     """A card, or a slice of it, as one device."""
 
     card: Card
-    part: Slice | None = None
+    mig: Slice | None = None
     replicas: int = 0
 
     @property
     def uuid(self) -> str:
-        return (self.part or self.card).uuid
+        return (self.mig or self.card).uuid
 
     @property
     def index(self) -> str:
-        return f"{self.card.index}:{self.part.index}" if self.part else str(self.card.index)
+        return f"{self.card.index}:{self.mig.index}" if self.mig else str(self.card.index)
 
 
 class Layout(NamedTuple):
@@ -41,18 +41,19 @@ def arrange(cards: Collection[Card], config: Section) -> Layout:
     if single:
         _check_uniform(cards)
     for card in cards:
-        if card.slices is None:
+        if card.slices is None or config.flags.mig_strategy == "none":
             resource = _named(card.product, config.resources.gpus) or GPU
             layout.resources.setdefault(resource, []).append(Gpu(card))
-        elif not card.slices:
+            continue
+        if not card.slices:
             layout.skipped.append(Skipped(card.uuid, "MIG is on, and it has no slices"))
-        for part in card.slices or ():
-            own = GPU if single else f"{DOMAIN}/mig-{part.profile.replace('+', '.')}"
-            if (named := _named(part.profile, config.resources.mig)) or single or "c." not in own:
-                layout.resources.setdefault(named or own, []).append(Gpu(card, part))
+        for mig in card.slices:
+            own = GPU if single else f"{DOMAIN}/mig-{mig.profile.replace('+', '.')}"
+            if (named := _named(mig.profile, config.resources.mig)) or single or "c." not in own:
+                layout.resources.setdefault(named or own, []).append(Gpu(card, mig))
             else:
-                why = f"{part.profile} is only a part of a GPU instance; name it in resources.mig"
-                layout.skipped.append(Skipped(part.uuid, why))
+                why = f"{mig.profile} is only a part of a GPU instance; name it in resources.mig"
+                layout.skipped.append(Skipped(mig.uuid, why))
     _share(layout, config.sharing.time_slicing.resources)
     return layout
 
@@ -64,8 +65,8 @@ def _check_uniform(cards: Collection[Card]) -> None:
             raise Refusal(
                 f"migStrategy single: GPU {card.index} has MIG on and no slices; make some"
             )
-        for part in card.slices or [None]:
-            kinds.setdefault(f"a {part.profile} slice" if part else "MIG off", card.index)
+        for mig in card.slices or [None]:
+            kinds.setdefault(f"a {mig.profile} slice" if mig else "MIG off", card.index)
     if len(kinds) > 1:
         found = ", and ".join(f"GPU {index} has {kind}" for kind, index in kinds.items())
         raise Refusal(

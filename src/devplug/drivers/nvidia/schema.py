@@ -10,7 +10,7 @@ from devplug import ConfigError, parse_section
 DOMAIN = "nvidia.com"
 MAX_REPLICAS = 65_536  # of one device
 
-_STRATEGIES = ("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")
+STRATEGIES = ("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")
 
 
 @dataclass
@@ -26,8 +26,8 @@ class PluginFlags:
     def __post_init__(self) -> None:
         given = self.device_list_strategy
         self.device_list_strategy = given if isinstance(given, list) else [given]
-        if not given or not all(one in _STRATEGIES for one in self.device_list_strategy):
-            message = f"expected some of {', '.join(_STRATEGIES)}, not {given!r:.100}"
+        if not given or not all(one in STRATEGIES for one in self.device_list_strategy):
+            message = f"expected some of {', '.join(STRATEGIES)}, not {given!r:.100}"
             raise ConfigError(message, path=["deviceListStrategy"])
 
 
@@ -100,7 +100,7 @@ class Sharing:
     mps: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if any(self.mps.values()):
+        if any(value for key, value in self.mps.items() if key.lower() == "resources"):
             raise ConfigError("MPS is not supported; use timeSlicing, or MIG", path=["mps"])
 
 

@@ -58,6 +58,11 @@ class Listener:
                 try:
                     with contextlib.suppress(nvml.NVMLError_NotSupported):
                         kind = nvml.nvmlEventTypeXidCriticalError
+                        trial = nvml.nvmlEventSetCreate()  # a failure leaves a set undefined
+                        try:
+                            nvml.nvmlDeviceRegisterEvents(card.handle, kind, trial)
+                        finally:
+                            nvml.nvmlEventSetFree(trial)
                         nvml.nvmlDeviceRegisterEvents(card.handle, kind, self._events)
                     self._cards = self._cards | {_address(card.handle): card.uuid}
                 except nvml.NVMLError as error:
@@ -87,7 +92,10 @@ class Listener:
             nvml.nvmlShutdown()
 
     def _take(self, event: Any) -> None:
-        if event.eventType == self._nvml.nvmlEventTypeXidCriticalError:
+        if (
+            event.eventType == self._nvml.nvmlEventTypeXidCriticalError
+            and not self._closed.is_set()
+        ):
             card = self._cards.get(_address(event.device))
             instances = event.gpuInstanceId, event.computeInstanceId
             gpu, compute = (None if one == _NO_INSTANCE else one for one in instances)

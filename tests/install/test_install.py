@@ -1,0 +1,46 @@
+"""Installs devplug as a user would, outside the checkout. See `make test-install`."""
+
+import os
+import subprocess
+
+import pytest
+from machines import REPOSITORY
+
+
+def output(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs(tmp_path, source):
+    output(os.environ.get("INSTALL_PYTHON", "python3"), "-m", "venv", tmp_path / "venv")
+    programs = tmp_path / "venv/bin"
+    if source == "wheel":
+        output(programs / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, REPOSITORY)
+        wanted = str(next(tmp_path.glob("*.whl")))
+    else:  # the last commit, not the working tree
+        wanted = f"devplug[all] @ git+file://{REPOSITORY}"
+    output(programs / "pip", "install", wanted)
+    env = {"PATH": f"{programs}:/usr/bin:/bin", "HOME": str(tmp_path)}
+
+    def shell(script):
+        return output("bash", "-c", script, env=env, cwd=tmp_path)
+
+    assert "released" in shell("devplug demo").lower()
+    assert shell(
+        "python -c 'import importlib.resources as r; print(r.files(\"devplug\"))'"
+    ).startswith(str(tmp_path))
+    completion = """
+        eval "$(_DEVPLUG_COMPLETE=bash_source devplug)" 2>/dev/null
+        COMP_WORDS=(devplug serve --tar) COMP_CWORD=2; _devplug_completion devplug; echo $COMPREPLY
+    """
+    assert shell(completion) == "--target\n"
+    (tmp_path / "config").write_text("nvidia: {}")
+    env |= {"DEVPLUG_KUBELET_DIR": "/nonexistent", "NODE_NAME": "n", "KUBECONFIG": "none"}
+    said = shell("devplug serve --target dra --config config --state-dir state 2>&1 || true")
+    assert ("needs the extra 'kubernetes'" if source == "wheel" else "no credentials") in said
+    said = shell("devplug compat nvidia --why --state-dir state 2>&1 || true")
+    assert ("needs the extra 'nvidia'" in said) == (source == "wheel")
+    assert os.access(programs / "devplug-runtime", os.X_OK)

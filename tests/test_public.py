@@ -1,0 +1,96 @@
+"""What programs may rely on. tests/data/public.json may grow, and never shrink."""
+
+import dataclasses
+import inspect
+import json
+
+import click
+from machines import REPOSITORY
+
+import devplug
+import devplug.testing
+import devplug.topology
+from devplug.cli import main
+from devplug.cli.compat import ascend, nvidia, sriov
+from devplug.daemon.pages import Pages
+
+
+def parameters(function):
+    try:
+        found = inspect.signature(function).parameters.values()
+    except ValueError:  # an exception with no __init__ of its own
+        return ""
+    marks = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**", "KEYWORD_ONLY": ":"}
+    return ", ".join(
+        marks.get(one.kind.name, "") + one.name + "=" * (one.default is not one.empty)
+        for one in found
+    )
+
+
+def names():
+    for module in (devplug, devplug.testing, devplug.topology):
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            yield f"{path}({parameters(value) if name != 'Context' else ''})"
+            members = vars(value) if inspect.isclass(value) else {}
+            fields = (
+                [one.name for one in dataclasses.fields(value)]
+                if dataclasses.is_dataclass(value)
+                else []
+            )
+            for member in {*members, *fields}:
+                if not member.startswith("_"):
+                    found = getattr(value, member, None)
+                    yield f"{path}.{member}" + (
+                        f"({parameters(found)})" if inspect.isroutine(found) else ""
+                    )
+
+
+def flags(command, path):
+    for parameter in command.params:
+        yield from (f"{path} {one}" for one in (*parameter.opts, *parameter.secondary_opts))
+    if isinstance(command, click.Group):
+        for name in command.list_commands(None):
+            yield from flags(command.get_command(None, name), f"{path} {name}")
+
+
+def go_flags():
+    for module in (sriov, nvidia, ascend):
+        program = module.__name__.rpartition(".")[2]
+        yield from (
+            f"devplug compat {program} -{one}" for one in (*module.WITH_VALUE, *module.SWITCHES)
+        )
+
+
+def keys(schema, path):
+    for name, inner in schema.get("properties", {}).items():
+        yield f"{path}.{name}"
+        for one in (inner, inner.get("items", {}), *inner.get("anyOf", ())):
+            yield from keys(one, f"{path}.{name}")
+
+
+def surface():
+    def schema(path):
+        return json.loads((REPOSITORY / path).read_text())
+
+    return sorted(
+        {
+            *names(),
+            *flags(main, "devplug"),
+            *go_flags(),
+            *keys(schema("docs/config.schema.json"), "config"),
+            *keys(schema("deploy/chart/values.schema.json"), "values"),
+            *(f"GET {route}" for route in Pages.public.fget(Pages.__new__(Pages))),
+        }
+    )
+
+
+def test_the_public_surface_is_as_pinned():
+    pinned, found = (
+        set(json.loads((REPOSITORY / "tests/data/public.json").read_text())),
+        set(surface()),
+    )
+    assert pinned - found == set(), "this breaks programs that were written against a release"
+    assert found - pinned == set(), (
+        "add these to tests/data/public.json, if they are to be kept for good"
+    )
