@@ -418,3 +418,25 @@ def test_only_a_ledgers_resource_gets_an_unchanged_list(kubelet):
     kubelet.delete(admitted(kubelet, plugin))
     wait(lambda: plugin.calls["release"])
     assert kubelet._manager.lists["a.b/first"] == 1
+
+
+@pytest.mark.parametrize("in_sight", [True, False])
+def test_a_pod_that_ended_unseen_before_a_kubelet_restart_blocks_no_one_if_cgroups_show_it(
+    kubelet, machine, serve, in_sight
+):
+    if in_sight:
+        machine.run_pod("of-another-resource")
+    serve(plugin := Hooked("a"), vanished=999, ended=999)
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    brief = admitted(kubelet, plugin)
+    kubelet.stop()
+    kubelet.delete(brief)
+    kubelet._manager.reclaim()
+    kubelet._manager.write_checkpoint()
+    kubelet.start()
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    if in_sight:
+        assert (kubelet.admit(ONE).ids, plugin.pods("release")) == (["a"], [brief.uid])
+    else:  # the kubelet may have started with a damaged checkpoint
+        with pytest.raises(Rejected, match="is held by"):
+            kubelet.admit(ONE)

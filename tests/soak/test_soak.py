@@ -25,6 +25,12 @@ SEED, PODS, FAULTS = (
     for name, usual in (("SEED", 1), ("PODS", 500), ("FAULTS", 100))
 )
 DEVICES, WORKERS = 12, 7
+# A fault may cost the pods that arrive during it, but only with one of these reasons.
+CAUSES = (
+    *("did not return", "cannot write the ledger", "has not stopped", "has unhealthy"),
+    *("has no device", "Unavailable", "unavailable", "unhealthy devices", "no healthy devices"),
+    *("didn't have enough resource", "unregistered device", "connection is closing"),
+)
 POD_PATH, PLUGIN_DIR = "/api/v1/namespaces/default/pods", Path("/var/lib/kubelet/device-plugins")
 
 
@@ -143,7 +149,11 @@ def live_and_end(name, chance):
     status = until(lambda: (one := api("GET", path)["status"])["phase"] in goals and one, 400)
     api("DELETE", path + "?gracePeriodSeconds=0" * (ending == "forced"))
     until(lambda: api("GET", path) is None, 400)
-    return "rejected" if status["phase"] == "Failed" else ending
+    if status["phase"] != "Failed":
+        return ending
+    return "rejected: " + next(
+        (one for one in CAUSES if one in status.get("message", "")), str(status)
+    )
 
 
 @pytest.fixture
@@ -182,7 +192,7 @@ def test_soak(node):
             crashes.append(error)
 
     def lifecycles():
-        return fates.total() - fates["rejected"]
+        return sum(fates[one] for one in ("exits", "deleted", "forced"))
 
     until(node.is_whole)
     jobs = [(watch,), *((work, worker) for worker in range(WORKERS))]
@@ -228,6 +238,7 @@ def test_soak(node):
     print({text: logs.count(text) for text in ("cannot write the ledger", "did not return")})
     assert (crashes, shared, [one for one in events if one["live"]]) == ([], [], [])
     assert made <= released
+    assert [fate for fate in fates if "{" in fate] == []
     assert "crashed" not in logs
     assert all(
         after <= before + slack for before, after, slack in zip(first, last, (1, 2, 3), strict=True)

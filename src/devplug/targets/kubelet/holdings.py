@@ -49,6 +49,10 @@ class Pod:
         self.ran, self.last_active, self.absent_since = True, time.monotonic(), None
         return True
 
+    def shows_its_end(self) -> bool:
+        """Its processes were seen, or its cgroup is missing from among the kubelet's own."""
+        return self.ran or bool(self.cgroup and self.cgroup.in_sight() and not self.cgroup.exists())
+
     def is_in(self, entries: list[Entry]) -> bool:
         return any(entry.pod == self.uid for entry in entries)
 
@@ -89,7 +93,7 @@ class Holdings:
         if pod.uid is None:  # the kubelet writes each container down before it goes on
             return fresh is not None
         # A kubelet that never showed the pod may have started with a damaged checkpoint.
-        believed = pod.ran or pod.vouched_by in (None, self._kubelet())
+        believed = pod.shows_its_end() or pod.vouched_by in (None, self._kubelet())
         return fresh is not None and believed and not pod.is_in(fresh)
 
     def end(self, gone: list[Pod]) -> None:

@@ -101,8 +101,9 @@ class OwnerTracker:
             if entries is None or pod not in missing or pod not in current or pod.is_in(entries):
                 pod.absent_since = None
                 continue
-            grace = self._patience.ended if pod.ran else self._patience.vanished
-            if not pod.absent_since and not pod.ran:
+            seen = pod.shows_its_end()
+            grace = self._patience.ended if seen else self._patience.vanished
+            if not pod.absent_since and not seen:
                 who = pod.owner or "a rejected pod"
                 log.info("%s is gone; no cgroup showed its end, so release waits %g s", who, grace)
             pod.absent_since = pod.absent_since or now
