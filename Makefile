@@ -12,7 +12,7 @@ demo: $(READY)
 	$(BIN)/devplug demo
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 $(ARGS)
 
 # Needs a package index. PYTHON names the interpreter to install into.
 test-install: $(READY)

@@ -74,8 +74,10 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/devplug, readOnly: true}
             - {name: host-0, mountPath: "/dev", readOnly: false}
-            - {name: host-1, mountPath: "/var/lib/kubelet/device-plugins", readOnly: false}
+            - {name: host-1, mountPath: "/sys/fs/cgroup", readOnly: true}
+            - {name: host-2, mountPath: "/var/lib/kubelet/device-plugins", readOnly: false}
       volumes:
         - {name: config, configMap: {name: "devplug"}}
         - {name: host-0, hostPath: {path: "/dev"}}
-        - {name: host-1, hostPath: {path: "/var/lib/kubelet/device-plugins"}}
+        - {name: host-1, hostPath: {path: "/sys/fs/cgroup"}}
+        - {name: host-2, hostPath: {path: "/var/lib/kubelet/device-plugins"}}

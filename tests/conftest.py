@@ -59,3 +59,13 @@ def gpus(tmp_path, machine, monkeypatch):
         monkeypatch.setenv(name, value)
     ctypes.CDLL(str(made.library / "libnvidia-ml.so.1"))  # the loader read its path at the start
     return made
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log text that is not Unicode, which a parallel run's workers cannot send."""
+    report = yield
+    report.sections = [
+        (name, text.encode(errors="replace").decode()) for name, text in report.sections
+    ]
+    return report

@@ -321,3 +321,17 @@ def test_a_bundle_that_the_daemon_cannot_see_is_refused(rig):
     terms = {"id": "0" * 12, "route": "runtime", "requests": {BOARD: 1}, "bundle": "/absent"}
     with pytest.raises(client.Refused, match="cannot see /absent"):
         client.ask(rig.socket, {"do": "allocate", "container": "c"} | terms)
+
+
+def test_a_shared_device_that_is_made_exclusive_waits_for_its_sharers(rig):
+    rig.write("devices", {BOARD: {"b0": {"replica_ids": ["b0", "b0-1"]}}, NIC: {}})
+    rig.serve()
+    first = hold(rig)
+    assert granted(first) == "b0"
+    second = hold(rig)
+    assert granted(second) == "b0-1"
+    first.kill()
+    rig.boards(1)
+    wait(lambda: rig.held() == ["b0-1"] and rig.status()["pools"][0]["unhealthy"] == 1)
+    second.kill()
+    wait(lambda: rig.status()["pools"][0]["healthy"] == 1)

@@ -1,6 +1,8 @@
 """What of the DRA target needs no API server, and the checks between targets."""
 
+import contextlib
 import json
+import sqlite3
 
 import pytest
 import yaml
@@ -120,3 +122,23 @@ def test_two_ledgers_cannot_serve_one_resource(kubelet, tmp_path):
     finally:
         for rig in rigs:
             rig.close()
+
+
+def test_what_a_renamed_plugin_left_in_the_ledger_is_not_given_out(tmp_path):
+    rig = DockerRig(tmp_path)
+    try:
+        rig.boards(2)
+        rig.serve(flag := f"--docker-socket={tmp_path}/absent.sock")
+        rig.start("run", "--request", BOARD, "--", "cat")
+        wait(rig.held)
+        rig.daemon.end()
+        with (
+            contextlib.closing(sqlite3.connect(tmp_path / "state/ledger.sqlite")) as ledger,
+            ledger,
+        ):
+            ledger.execute("UPDATE allocations SET plugin = 'former'")
+        rig.serve(flag)
+        assert rig.status()["pools"][0]["healthy"] == 0
+        assert "under the plugin name 'former'" in rig.daemon.log
+    finally:
+        rig.close()

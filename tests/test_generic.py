@@ -212,3 +212,19 @@ def test_globs_agree_with_fnmatch_where_the_syntax_is_shared(parts, name):
 
 def test_a_glob_of_many_stars_ends():
     assert not _compile("*a" * 100 + "b").fullmatch("a" * 255)
+
+
+def test_a_device_stays_out_while_a_pod_holds_it_under_its_old_name(kubelet, machine, monkeypatch):
+    def serve_as(name):
+        kubelet.stop_serving()
+        devices = [{"name": name, "groups": [{"paths": [{"path": "/dev/tty*"}]}]}]
+        kubelet.serve(Generic.from_config({"domain": "a.b", "devices": devices}), root=machine.root)
+
+    monkeypatch.setattr("devplug.drivers.generic.driver._POLL", 0.01)
+    machine.add("/dev/tty0", "/dev/tty1")
+    serve_as("old")
+    machine.run_pod((pod := kubelet.admit({"a.b/old": 1})).uid)
+    serve_as("new")
+    assert [key for key, one in kubelet.devices("a.b/new").items() if not one.healthy] == pod.ids
+    machine.end_pod(pod.uid)
+    kubelet.wait(lambda: kubelet.allocatable("a.b/new") == 2)

@@ -475,3 +475,21 @@ def test_what_upstream_tolerates_or_skips(kubelet, gpus, start, monkeypatch):
         gpus.set(f"fail-{call}", 999)
     start()
     assert (list(kubelet.devices(GPU)), sick(kubelet)) == ([uuid(0)], [])
+
+
+def test_on_docker_a_held_slice_does_not_block_its_card_s_others(machine, gpus, tmp_path):
+    gpus.plug(1).split(0, "1g.5gb", "3g.20gb")
+    (tmp_path / "c").write_text("nvidia: {flags: {migStrategy: mixed}}")
+    rig = DockerRig(tmp_path)
+    try:
+        rig.start(
+            "serve", "--target=docker", f"--config={tmp_path}/c", f"--docker-socket={tmp_path}/no"
+        )
+        wait(lambda: rig.status()["pools"], 30)
+        rig.start("run", "--request", "nvidia.com/mig-1g.5gb", "--", "cat")
+        wait(rig.held)
+        assert (
+            rig.devplug("run", "--request", "nvidia.com/mig-3g.20gb", "--", "true").returncode == 0
+        )
+    finally:
+        rig.close()

@@ -1,5 +1,6 @@
 """The contract between a plugin and the framework."""
 
+import re
 from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -7,7 +8,7 @@ from typing import Any, Protocol, Self
 from devplug.model.allocations import Allocation, Request
 from devplug.model.devices import Pool, Skipped
 from devplug.model.edits import Edits
-from devplug.model.errors import ConfigError
+from devplug.model.errors import BadInput, ConfigError
 from devplug.placement import place
 
 Found = Pool | Skipped
@@ -118,3 +119,16 @@ class Plugin:
 def defines(plugin: Plugin, hook: str) -> bool:
     """Whether the plugin has its own version of a hook."""
     return getattr(getattr(plugin, hook), "__func__", None) is not getattr(Plugin, hook)
+
+
+def check_plugin(plugin: object) -> Plugin:
+    if not isinstance(plugin, Plugin):
+        raise BadInput(f"expected an instance of a devplug.Plugin subclass, not {plugin!r}")
+    kind, interval = type(plugin).__name__, plugin.poll_interval
+    if not defines(plugin, "discover"):
+        raise BadInput(f"{kind} must define discover()")
+    if not isinstance(plugin.name, str) or not re.fullmatch(r"\w[\w.-]{0,62}", plugin.name):
+        raise BadInput(f"{kind}.name must be 1 to 63 letters, digits, '_', '.' and '-'")
+    if interval is not None and not (isinstance(interval, int | float) and interval > 0):
+        raise BadInput(f"{kind}.poll_interval must be a positive number of seconds, or None")
+    return plugin

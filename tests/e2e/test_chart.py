@@ -120,7 +120,7 @@ def test_the_plain_manifest_is_the_chart_s():
 @pytest.mark.parametrize(
     ("values", "paths", "rights", "privileged"),
     [
-        (VALUES, "dev", None, False),
+        (VALUES, "dev cgroup", None, False),
         ({"config": {"nvidia": {}}}, "cgroup devplug", None, False),
         (
             {"config": {"nvidia": {}}, "target": "dra"},

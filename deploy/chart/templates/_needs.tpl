@@ -9,14 +9,13 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- $kubelet := .Values.kubeletDir | clean }}
 {{- $dra := eq .Values.target "dra" }}
 {{- $others := omit $config "generic" "sriov" "nvidia" "ascend" }}
-{{- $paths := dict (print $kubelet "/device-plugins") "rw" }}
+{{- $paths := dict (print $kubelet "/device-plugins") "rw" "/sys/fs/cgroup" "ro" }}
 {{- $rules := list }}
 {{- if not $config }}
   {{- fail "config is empty; give it a section such as generic, or nvidia: {}" }}
 {{- end }}
 {{- if or $dra $others (hasKey $config "ascend") }}
   {{- $_ := set $paths "/var/lib/devplug" "made" }}
-  {{- $_ := set $paths "/sys/fs/cgroup" "ro" }}
   {{- $_ := set $paths (print $kubelet (ternary "/plugins_registry" "/pod-resources" $dra)) "rw" }}
 {{- end }}
 {{- if $dra }}
@@ -30,13 +29,11 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
   {{- $_ := set $paths "/dev" "rw" }}
 {{- end }}
 {{- with $config.sriov }}
-  {{- $_ := set $paths "/sys/fs/cgroup" "ro" }}
   {{- $_ := set $paths (.deviceInfoDir | default "/var/run/k8s.cni.cncf.io/devinfo/dp") "made" }}
   {{- if .useCdi }}{{ $_ := set $paths (.cdiDir | default "/var/run/cdi") "made" }}{{ end }}
 {{- end }}
 {{- if hasKey $config "nvidia" }}
   {{- $_ := set $paths "/var/lib/devplug" "made" }}
-  {{- $_ := set $paths "/sys/fs/cgroup" "ro" }}
   {{- if or $dra (contains "cdi-" (toJson $config.nvidia)) }}
     {{- $_ := set $paths "/etc/cdi" "ro" }}
     {{- $_ := set $paths "/var/run/cdi" (get $paths "/var/run/cdi" | default "ro") }}

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import sys
@@ -25,18 +26,26 @@ def command(kubelet_dir: str | None, state_dir: str | None, socket: str, output:
     plugin_dir = defaults.path("kubelet_dir", kubelet_dir) / "device-plugins"
     directories = defaults.status_dirs(plugin_dir, defaults.path("state_dir", state_dir))
     answers: list[Any] = []
-    refusals = []
-    askers: list[Callable[[], list[Any]]] = [
-        partial(_ask_all, directory) for directory in set(directories)
-    ]
-    if os.path.exists(socket):
-        askers.append(lambda: [daemon_socket.ask(socket, {"do": "status"}, timeout=10)])
-    for ask in askers:  # one that is private, dead or stuck must not hide the others
+    stuck: list[Refusal] = []
+    private: list[Refusal] = []
+    askers: list[Callable[[], Any]] = []
+    for directory in set(directories):
         try:
-            answers += filter(None, ask())
+            askers += (
+                partial(_ask, one) for one in directory.iterdir() if one.match("status-*.sock")
+            )
+        except PermissionError:
+            private.append(Refusal(f"{directory} is private; run this as the daemon's user"))
+        except OSError:
+            continue
+    if os.path.exists(socket):
+        askers.append(partial(_ask_docker, socket, private))
+    for ask in askers:  # one that is stuck must not hide the others
+        try:
+            answers += filter(None, [ask()])
         except Refusal as error:
-            refusals.append(error)
-    if refusals and not answers:
+            stuck.append(error)
+    if not answers and (refusals := [*private, *stuck]):
         raise refusals[-1]
     if not (daemons := sorted(answers, key=lambda daemon: daemon["pid"])):
         raise Refusal(
@@ -48,16 +57,22 @@ def command(kubelet_dir: str | None, state_dir: str | None, socket: str, output:
     else:
         for daemon in daemons:
             tables.status(daemon)
+    if stuck:
+        raise stuck[0]
     sys.exit(0 if all(daemon["ready"] for daemon in daemons) else 1)
 
 
-def _ask_all(directory: Path) -> list[Any]:
+def _ask_docker(socket: str, passed_over: list[Refusal]) -> Any:
+    """A socket that is private, or that a dead daemon left, says nothing of the daemons here."""
     try:
-        return [_ask(path) for path in directory.iterdir() if path.match("status-*.sock")]
-    except PermissionError:
-        raise Refusal(f"{directory} is private; run this as the daemon's user") from None
-    except OSError:
-        return []
+        return daemon_socket.ask(socket, {"do": "status"}, timeout=10)
+    except Refusal as error:
+        with Socket(AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(socket) in (0, errno.EAGAIN):
+                raise
+        passed_over.append(error)
+        return None
 
 
 def _ask(path: Path) -> Any:

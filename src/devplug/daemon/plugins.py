@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from devplug.config.document import Document
-from devplug.engine.runner import check_plugin
 from devplug.model.errors import BadInput, ConfigError, suggest
-from devplug.plugin import Plugin
+from devplug.plugin import Plugin, check_plugin
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 

@@ -64,6 +64,8 @@ class Settings:
             raise BadInput(f"the hook timeout must be above 0 and at most 3600, not {hook_timeout}")
         if target != "dra" and (cdi_dir or dra_name):
             raise BadInput("--cdi-dir and --dra-name are for --target dra; add that")
+        if target != "docker" and any(map(docker.get, ("group", "docker_socket", "runtime_limit"))):
+            raise BadInput("--group, --docker-socket and --runtime-limit are for --target docker")
         kubelet = defaults.path("kubelet_dir", kubelet_dir)
         return cls(
             root=machine_root(root),

@@ -23,7 +23,8 @@ class PluginContext:
     @property
     def state_dir(self) -> Path:
         for directory in (self._state_dir.parent.parent, self._state_dir.parent, self._state_dir):
-            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self.dry_run:
+                directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         return self._state_dir
 
     def refresh(self) -> None:

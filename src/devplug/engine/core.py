@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from devplug.engine.allocator import Allocator
 from devplug.engine.records import Record
-from devplug.engine.runner import Runner, check_plugin
+from devplug.engine.runner import Runner
 from devplug.engine.runtime import Runtime
 from devplug.engine.tasks import cancel
 from devplug.model.errors import BadInput
-from devplug.plugin import Plugin
+from devplug.plugin import Plugin, check_plugin
 
 
 class Holding(NamedTuple):
@@ -32,6 +32,7 @@ class Engine:
     def load(self, plugins: Sequence[Plugin]) -> None:
         """Serve exactly these. One that replaces its namesake takes over pools and ledger."""
         self._wanted = by_name(plugins)
+        self.runtime.plugins = self._wanted.keys() | self.runners.keys()
         for name, runner in self.runners.items():
             runner.replace(self._wanted.get(name))
         for name, plugin in self._wanted.items():

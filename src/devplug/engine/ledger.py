@@ -18,6 +18,7 @@ class Ledger:
     def __init__(self) -> None:
         self._records: dict[str, Record] = {}
         self._store: Store | None = None
+        self.strays: dict[str, str] = {}  # why a resource that another plugin left cannot be used
         self._lock = threading.RLock()  # hooks remember things from their own threads
 
     @property
@@ -31,6 +32,13 @@ class Ledger:
         store = Store(runtime.state_dir, plugin, runtime.target)
         if (records := store.claim()) is None:
             return False
+        if runtime.keeps_every_allocation:  # the kubelet would tell of them itself
+            self.strays = {
+                resource: f"the ledger has allocations of it under the plugin name {name!r}; "
+                "serve it under that name until they have ended"
+                for name, resource in store.holders()
+                if name not in runtime.plugins and not store.is_served(name)
+            }
         with self._lock:
             self._store = store
             self._records.update({record.allocation.id: record for record in records})

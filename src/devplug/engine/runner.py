@@ -3,21 +3,19 @@
 import asyncio
 import contextlib
 import logging
-import re
 import time
-from collections import Counter
 from collections.abc import Callable
 
 from devplug.engine.allocator import Allocator
+from devplug.engine.capacity import tell_of_capacity
 from devplug.engine.context import PluginContext
 from devplug.engine.discovery import Inventory, inventory
 from devplug.engine.hooks import Hooks
 from devplug.engine.offers import Offer
-from devplug.engine.problems import Problems
 from devplug.engine.runtime import Runtime
 from devplug.engine.tasks import back_off, woken
 from devplug.model.devices import Pool
-from devplug.model.errors import BadInput, HookFailed, Refusal
+from devplug.model.errors import HookFailed, Refusal
 from devplug.plugin import Plugin, defines
 
 log = logging.getLogger("devplug")
@@ -66,6 +64,7 @@ class Runner:
         withheld = self.allocator.withheld(resource)
         if pool and self.allocator.ledger.durable:
             withheld |= self._held_under_old_names(pool)
+            stale = stale or self.allocator.ledger.strays.get(resource, "")
         return Offer(pool or Pool(resource, ()), stale, withheld)
 
     def _held_under_old_names(self, pool: Pool) -> dict[str, str]:
@@ -122,7 +121,7 @@ class Runner:
         self._recovered()
         if differs:
             earlier, self.inventory = self.inventory, found
-            _tell_of_health(earlier.pools if earlier else {}, found.pools, self._runtime.problems)
+            tell_of_capacity(earlier, found, self._runtime.problems)
             self._changed()
         return self.hooks.plugin.poll_interval
 
@@ -142,6 +141,8 @@ class Runner:
                 self._runtime.problems.report(self, message, "nothing")
                 return
             allocator.recover()
+            for resource, why in ledger.strays.items():
+                self._runtime.problems.report(("strays", resource), f"{resource}: {why}", "nothing")
             self._changed()
         plugin.context = self._context = PluginContext(self.name, self._runtime, ledger, self._wake)
         self.hooks.plugin = plugin
@@ -188,28 +189,3 @@ class Runner:
         if self._wanted is None:
             self._wake.set()
         self._changed()
-
-
-def _tell_of_health(before: dict[str, Pool], after: dict[str, Pool], problems: Problems) -> None:
-    """Capacity must not drop without a word."""
-    for resource in before.keys() | after.keys():
-        devices = after[resource].devices if resource in after else ()
-        if sick := Counter(one.reason or "no reason given" for one in devices if not one.healthy):
-            reasons = "; ".join(reason for reason, _ in sick.most_common(3))
-            message = f"{sick.total()} of {len(devices)} {resource} are unhealthy: {reasons}"
-            problems.report(("health", resource), message, "nothing")
-        else:
-            problems.clear(("health", resource))
-
-
-def check_plugin(plugin: object) -> Plugin:
-    if not isinstance(plugin, Plugin):
-        raise BadInput(f"expected an instance of a devplug.Plugin subclass, not {plugin!r}")
-    kind, interval = type(plugin).__name__, plugin.poll_interval
-    if not defines(plugin, "discover"):
-        raise BadInput(f"{kind} must define discover()")
-    if not isinstance(plugin.name, str) or not re.fullmatch(r"\w[\w.-]{0,62}", plugin.name):
-        raise BadInput(f"{kind}.name must be 1 to 63 letters, digits, '_', '.' and '-'")
-    if interval is not None and not (isinstance(interval, int | float) and interval > 0):
-        raise BadInput(f"{kind}.poll_interval must be a positive number of seconds, or None")
-    return plugin

@@ -27,6 +27,7 @@ class Runtime:
     dry_run: bool = False
     keeps_every_allocation: bool = False  # where nothing else knows which devices are taken
     excluded: dict[str, str] = field(default_factory=dict)  # why a resource may not be offered
+    plugins: Set[str] = frozenset()  # the names of those that are loaded
     timing: Timing = field(default_factory=Timing)
     metrics: Metrics = field(default_factory=Metrics)
     problems: Problems = field(default_factory=Problems)

@@ -38,7 +38,7 @@ class Store:
         cure = "give --state-dir a writable directory, or restore the file from a backup"
         with self._explained("open", cure), contextlib.ExitStack() as opened:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = _private(self._path.with_name(".".join((*self._key, "lock"))))
+            lock = _private(self._lock_path(self._key[0]))
             opened.callback(os.close, lock)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -55,6 +55,22 @@ class Store:
             self._open = opened.pop_all()
             return records
 
+    def holders(self) -> list[tuple[str, str]]:
+        """Each plugin name and resource that has a row on this target."""
+        query = "SELECT plugin, json_extract(allocation, '$.resource') FROM allocations"
+        with self._explained("read", "restore the file from a backup"):
+            where = "WHERE target = ? AND json_valid(allocation)"
+            return self._db.execute(f"{query} {where}", self._key[1:]).fetchall()
+
+    def is_served(self, plugin: str) -> bool:
+        """Whether some process has claimed that plugin's rows."""
+        with contextlib.suppress(FileNotFoundError), self._lock_path(plugin).open("rb") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
     def put(self, record: Record) -> None:
         body = json.dumps(record.allocation, default=to_json)
         row = record.allocation.id, *self._key, record.state, record.created, record.announced
@@ -68,6 +84,9 @@ class Store:
 
     def close(self) -> None:
         self._open.close()
+
+    def _lock_path(self, plugin: str) -> Path:
+        return self._path.with_name(f"{plugin}.{self._key[1]}.lock")
 
     def _prepare(self) -> None:
         self._db.execute("BEGIN IMMEDIATE")

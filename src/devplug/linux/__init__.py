@@ -1,1 +1,1 @@
-"""What devplug reads from the kernel: file events, cgroups and sysfs."""
+"""The machine: sysfs, netlink, file events, cgroups, and files that other programs read."""

@@ -48,7 +48,7 @@ def command(arguments: Sequence[str]) -> None:
     flags = _flags(arguments)
     launch.answer_help(flags)
     logs.configure("text", "warn" if flags.switch("why") else "info")
-    if directory := _log_dir(flags):
+    if (directory := _log_dir(flags)) and not flags.switch("why"):
         logs.copy_to(Path(directory, "devplug.log"))
     settings = _settings(flags)
     file = ConfigFile(Path(flags.value("config-file") or _CONFIG_FILE), strict_json=True)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 NAMESPACE = "kube-system"
 
-_FIRST_LIST = 3.0
+_FIRST_LIST, _RESTART = 3.0, 5.0
 
 
 class Cluster:
@@ -44,9 +44,8 @@ class Cluster:
     async def open(self, *work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Waits briefly, so that the first list knows the pods and the quarantine."""
         mirrors = self._mirrors.values()
-        self._tasks = [asyncio.create_task(run()) for run in (*(m.run for m in mirrors), *work)]
-        for task in self._tasks:
-            task.add_done_callback(self._crashed)
+        jobs = *(mirror.run for mirror in mirrors), *work
+        self._tasks = [asyncio.create_task(self._keep(job)) for job in jobs]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(min(_FIRST_LIST, self._context.hook_timeout / 2)):
                 while not all(mirror.synced or mirror.error for mirror in mirrors):
@@ -92,9 +91,13 @@ class Cluster:
             self._seen = *seen, self.fault_config
             self._context.refresh()
 
-    def _crashed(self, task: asyncio.Task[None]) -> None:
-        if not task.cancelled():
-            self._context.report("crash", f"a task crashed: {task.exception()!r}; restart devplug")
+    async def _keep(self, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        while True:
+            try:
+                await job()
+            except Exception as error:  # devplug's own bug, which must not leave the node stale
+                self._context.report("crash", f"a task crashed, and was started again: {error!r}")
+            await asyncio.sleep(_RESTART)
 
 
 def data(config_map: Mirror[Object]) -> Mapping[str, str]:

@@ -11,16 +11,11 @@ from devplug.drivers.ascend.fault_rules import LINK_DOWN, QUARANTINE
 from devplug.drivers.ascend.health import Fault
 from devplug.drivers.ascend.schema import PERCENT
 from devplug.drivers.ascend.snapshot import Snapshot
+from devplug.drivers.go_json import go_json
 
 KEY = "DeviceInfoCfg"
 
-_GO_ESCAPES = {code: f"\\u{code:04x}" for code in (*b"<>&", 0x2028, 0x2029)}
 _ABOUT = f"Written by devplug. To release a chip from quarantine, remove it from {QUARANTINE}."
-
-
-def go_json(value: object, *, sort_keys: bool = False) -> str:
-    text = json.dumps(value, separators=(",", ":"), sort_keys=sort_keys, ensure_ascii=False)
-    return text.translate(_GO_ESCAPES)
 
 
 def check_code(device_info: Mapping[str, Any]) -> str:

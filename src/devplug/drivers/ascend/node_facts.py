@@ -7,7 +7,7 @@ from typing import Any
 from devplug.drivers.ascend.catalogue import Catalogue
 from devplug.drivers.ascend.chips import A3, A5, A910, B910
 from devplug.drivers.ascend.delivery import card_type
-from devplug.drivers.ascend.device_info import go_json
+from devplug.drivers.go_json import go_json
 
 _INFERENCE_BOARDS = (0x28, 0x29, 0x33, 0x3C, 0x69)
 _SOFT_SHARE = "huawei.com/scheduler.chip1softsharedev.enable"

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from devplug.drivers.ascend import orders
 from devplug.drivers.ascend.catalogue import Catalogue, Part
-from devplug.drivers.ascend.device_info import go_json
 from devplug.drivers.ascend.snapshot import Snapshot
 from devplug.drivers.ascend.tenancies import REAL, TOKENS, Tenancy
+from devplug.drivers.go_json import go_json
 from devplug.kube.pods import Pod
 from devplug.kube.volcano import MARK, PREDICATE_TIME
 

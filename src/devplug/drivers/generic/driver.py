@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from devplug import Allocation, Device, Edits, Plugin, Pool, Skipped, parse_section
+from devplug import Allocation, Device, Edits, Plugin, Pool, Refusal, Skipped, parse_section
 from devplug.drivers import refuse_params
 from devplug.drivers.generic.links import Links
 from devplug.drivers.generic.paths import PathGroup
@@ -21,6 +21,7 @@ log = logging.getLogger("devplug")
 
 _USB_BUSES = "/dev/bus/usb"
 _USB_NODE_DIRS = ("/dev", "/dev/input", "/dev/snd", _USB_BUSES)
+_POLL = 5.0
 _SYSFS_LAG = 0.2  # at an unplug the node goes first, and sysfs sends no events
 
 
@@ -52,13 +53,15 @@ class Generic(Plugin):
         silent = any(rule.path.startswith(("/sys/", "/proc/")) for rule in rules)
         blind = self._uses_usb and not os.path.isdir(root + _USB_BUSES)
         # Where events tell of every change, polling is left only for mounts that come and go.
-        self.poll_interval = 5.0 if silent or blind else 300.0
+        self.poll_interval = self._usual_poll = _POLL if silent or blind else 300.0
 
     async def stop(self) -> None:
         self._watcher.close()
 
     def discover(self) -> Iterator[Pool | Skipped]:
         attached = self._attached() if self._uses_usb else []
+        held = self._held_under_other_names()
+        self.poll_interval = self._usual_poll
         for resource, groups in self._paths.items():
             found = [one for group in groups for one in group.find(self._root, self._watcher.add)]
             found += self._usb[resource].find(attached)
@@ -68,7 +71,9 @@ class Generic(Plugin):
                 misses.append(Miss("every group", f"over {MAX_IDS:,} IDs in all; lower `count`"))
                 devices = []
             self._explain(resource, [] if devices else misses)
-            yield Pool(resource, devices)
+            yield Pool(
+                resource, [self._unless_held(one, held) for one in devices] if held else devices
+            )
             yield from (Skipped(*miss, resource=resource) for miss in misses)
 
     async def allocate(self, allocation: Allocation) -> Edits:
@@ -81,10 +86,21 @@ class Generic(Plugin):
             checkable = path.startswith("/dev/") and not path.startswith(_USB_BUSES)
             if checkable and not os.path.lexists(self._root + path):
                 self.context.refresh()
-                raise FileNotFoundError(f"{path} has just gone; create the pod again")
+                raise Refusal(f"{path} has just gone; create the pod again")
         if len(parts) == 1:
             return parts[0]
         return Edits(nodes=nodes, mounts=first_wins(one for part in parts for one in part.mounts))
+
+    def _held_under_other_names(self) -> dict[str, str]:
+        """IDs do not depend on the name, so they show a device whose resource was renamed."""
+        in_use = self.context.in_use(running=True).items()
+        return {key: name for name, ids in in_use if name not in self._resources for key in ids}
+
+    def _unless_held(self, device: Device, held: Mapping[str, str]) -> Device:
+        if len(device.ids) > 1 or device.id not in held:
+            return device
+        self.poll_interval = _POLL  # no event tells of that owner's end
+        return dataclasses.replace(device, busy=True, reason=f"still held as {held[device.id]}")
 
     def _changed(self) -> None:
         self.context.refresh()

@@ -182,6 +182,8 @@ class Nvidia(Plugin):
 
     def _refuse_while_at_work(self, allocation: Allocation) -> None:
         """A worker that outlives its launcher still has the card, so the next owner must wait."""
+        if not self._gpus:  # just reloaded
+            self.discover()
         for device in allocation.devices:
             gpu = self._gpus.get(device.id)
             if gpu and not gpu.replicas and self._is_at_work(gpu):

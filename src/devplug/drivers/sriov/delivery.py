@@ -1,11 +1,11 @@
 """What a container gets with one device."""
 
-import json
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from devplug import DeviceNode
+from devplug.drivers.go_json import go_json
 from devplug.drivers.sriov.candidates import Candidate
 from devplug.drivers.sriov.schema import PoolConfig, Selector
 from devplug.linux import sysfs
@@ -14,7 +14,6 @@ Info = dict[str, dict[str, str]]
 
 _VFIO, _RDMA_CM = "/dev/vfio/vfio", "/dev/infiniband/rdma_cm"
 _VHOST_NET, _TUN = "/dev/vhost-net", "/dev/net/tun"
-_GO_ESCAPES = {code: f"\\u{code:04x}" for code in (*b"<>&", 0x2028, 0x2029)}
 
 
 class Delivery(NamedTuple):
@@ -71,5 +70,4 @@ def deliver(candidate: Candidate, rule: Selector, pool: PoolConfig) -> Delivery:
 def variables(pool: PoolConfig, infos: Mapping[str, Info]) -> dict[str, str]:
     """`infos` is by device ID, in the order of the request."""
     name = f"PCIDEVICE_{pool.resource_prefix}_{pool.resource_name}".replace(".", "_").upper()
-    text = json.dumps(infos, separators=(",", ":"), sort_keys=True, ensure_ascii=False)
-    return {name: ",".join(infos), f"{name}_INFO": text.translate(_GO_ESCAPES)}
+    return {name: ",".join(infos), f"{name}_INFO": go_json(infos, sort_keys=True)}

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from devplug import Allocation, Edits, Plugin, Pool, Skipped
+from devplug import Allocation, Edits, Plugin, Pool, Refusal, Skipped
 from devplug.drivers import refuse_params
 from devplug.drivers.sriov.candidates import Candidate
 from devplug.drivers.sriov.delivery import Delivery, deliver, variables
@@ -65,7 +65,7 @@ class Sriov(Plugin):
         refuse_params(allocation)
         pool, bus = self._pools.get(allocation.resource), PciBus(self._root)
         if pool is None:
-            raise LookupError(f"{allocation.resource} has just left the config")
+            raise Refusal(f"{allocation.resource} has just left the config")
         with self._lock:
             if not self._deal.members:  # just reloaded
                 self._look()
@@ -99,7 +99,7 @@ class Sriov(Plugin):
             if os.path.isdir(candidate.directory):
                 return deliver(candidate, member.rule, pool)
         self.context.refresh()
-        raise LookupError(f"{key} has just been removed or rebound; create the pod again")
+        raise Refusal(f"{key} has just been removed or rebound; create the pod again")
 
     def _write_spec(self, pool: PoolConfig, fresh: Mapping[str, Edits]) -> list[str]:
         members = self._deal.members[pool.resource]

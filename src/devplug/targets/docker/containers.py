@@ -37,20 +37,20 @@ class Containers:
         self.all: dict[str, Container] = {}
         self.listed_at: float | None = None  # when `all` was asked for; None while Docker is away
         self.uses: dict[str, set[str]] = {}  # by container: device paths, CDI names and GPU IDs
-        self._runtimes: dict[str, list[str]] = {}  # each one's command
+        self._oci_runtimes: dict[str, list[str]] = {}  # each one's command
         self.tried = asyncio.Event()
         self.stale = asyncio.Event()
         self._api, self._runtime = api, runtime
         self._changed, self._destroyed = changed, destroyed
 
-    async def runtime(self, name: str) -> list[str] | None:
-        if name not in self._runtimes:  # Docker may have reloaded its config
+    async def oci_runtime(self, name: str) -> list[str] | None:
+        if name not in self._oci_runtimes:  # Docker may have reloaded its config
             with contextlib.suppress(Unreachable):
-                await self._read_runtimes()
-        return self._runtimes.get(name)
+                await self._read_oci_runtimes()
+        return self._oci_runtimes.get(name)
 
-    async def _read_runtimes(self) -> None:
-        self._runtimes = _runtimes(await self._api.get("/info") or {})
+    async def _read_oci_runtimes(self) -> None:
+        self._oci_runtimes = _oci_runtimes(await self._api.get("/info") or {})
 
     async def follow(self) -> None:
         delays = back_off(0.05, 2)
@@ -80,7 +80,7 @@ class Containers:
 
             listening = self._runtime.tasks.spawn(listen())
             try:
-                await self._read_runtimes()
+                await self._read_oci_runtimes()
                 while not listening.done():
                     await self._list()
                     await woken(self.stale, 60)
@@ -121,7 +121,7 @@ def _uses(inspected: dict[str, Any]) -> set[str]:
     return {*map(os.path.realpath, paths), *directories, *named}
 
 
-def _runtimes(info: dict[str, Any]) -> dict[str, list[str]]:
+def _oci_runtimes(info: dict[str, Any]) -> dict[str, list[str]]:
     listed = (info.get("Runtimes") or {}).items()
     return {
         name: [one["path"], *(one.get("runtimeArgs") or ())]

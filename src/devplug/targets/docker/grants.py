@@ -13,7 +13,7 @@ from devplug.targets.docker import leases
 from devplug.targets.docker.api import DockerApi
 from devplug.targets.docker.containers import Containers
 from devplug.targets.docker.leases import Caller, Lease, Terms
-from devplug.targets.docker.owners import Owners
+from devplug.targets.docker.owners import OwnerTracker
 from devplug.targets.docker.supply import Supply
 
 log = logging.getLogger("devplug")
@@ -28,7 +28,12 @@ _ACCEPTS = {
 
 class Grants:
     def __init__(
-        self, engine: Engine, api: DockerApi, containers: Containers, supply: Supply, owners: Owners
+        self,
+        engine: Engine,
+        api: DockerApi,
+        containers: Containers,
+        supply: Supply,
+        owners: OwnerTracker,
     ) -> None:
         self._engine, self._api, self._containers = engine, api, containers
         self._supply, self._owners = supply, owners
@@ -84,7 +89,7 @@ class Grants:
         """The command that devplug-runtime hands over to; empty for its default."""
         if terms.route != "runtime" or not edits.runtime:
             return []
-        if (command := await self._containers.runtime(edits.runtime)) is None:
+        if (command := await self._containers.oci_runtime(edits.runtime)) is None:
             raise Refusal(f"the plugin needs the runtime {edits.runtime}; add it to daemon.json")
         return [] if command[0].endswith("devplug-runtime") else command
 

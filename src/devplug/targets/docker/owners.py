@@ -27,7 +27,7 @@ log = logging.getLogger("devplug")
 _MAX_REMEMBERED = 1000
 
 
-class Owners:
+class OwnerTracker:
     def __init__(
         self, engine: Engine, api: DockerApi, containers: Containers, settings: DockerSettings
     ) -> None:

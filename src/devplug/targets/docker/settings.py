@@ -14,7 +14,7 @@ from devplug_runtime import SOCKET
 @dataclass(frozen=True, kw_only=True)
 class DockerSettings:
     socket: Path
-    engine: Path  # dockerd's socket
+    docker_socket: Path
     group: int | None = None
     runtime_limits: Mapping[str, int] = field(default_factory=dict)
     env_requests: bool = True
@@ -46,7 +46,7 @@ class DockerSettings:
             limits[resource] = int(count)
         return cls(
             socket=Path(socket or os.environ.get("DEVPLUG_SOCKET") or SOCKET).absolute(),
-            engine=Path(engine).absolute(),
+            docker_socket=Path(engine).absolute(),
             group=None if group is None else _group_id(group),
             runtime_limits=limits,
             env_requests=env_requests,

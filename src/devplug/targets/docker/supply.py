@@ -41,21 +41,23 @@ class Supply:
         """After a config edit, or in two resources, one device has two IDs. They are taken for
         one if all the nodes of either are among the other's."""
         others = [
-            (signs, record.allocation.resource)
-            for _, record in self._engine.holdings()
-            for device in record.allocation.devices
-            if (record.allocation.resource != pool.resource or device.ids[0] not in pool.by_id)
-            and (signs := _signs(device))
+            (signs, held.resource, device)
+            for held in (record.allocation for _, record in self._engine.holdings())
+            if held.resource != pool.resource or not pool.by_id.keys() >= {*held.ids}
+            for device in held.devices
+            # A device that was shared counts once it is no longer offered so.
+            if (signs := _signs(device, shared_too=held.resource == pool.resource))
         ]
         if not others:
             return {}
         own = {device.id: _signs(device) for device in pool.devices}
         alike = Counter(own.values())
         return {
-            key: f"held under another name, in {resource}"
-            for key, mine in own.items()
-            for theirs, resource in others
-            if mine and alike[mine] == 1 and (mine <= theirs or theirs <= mine)
+            device.id: f"held under another name, in {resource}"
+            for device in pool.devices
+            if (mine := own[device.id]) and alike[mine] == 1
+            for theirs, resource, other in others
+            if (mine <= theirs or theirs <= mine) and not _are_siblings(device, other)
         }
 
     def free(self, offer: Offer) -> list[str]:
@@ -111,10 +113,15 @@ def _on_one_node(asks: list[Request]) -> list[Request]:
     return min(enough, key=lambda one: sum(len(ask.available) for ask in one), default=asks)
 
 
-def _signs(device: Device) -> frozenset[str]:
+def _are_siblings(one: Device, other: Device) -> bool:
+    """Slices of one card may have no node but the card's."""
+    return bool(one.parent) and one.parent == other.parent and one.id != other.id
+
+
+def _signs(device: Device, *, shared_too: bool = False) -> frozenset[str]:
     """How a use of it shows. A shared device has none: one more user takes nothing away."""
     paths = (os.path.realpath(node.host_path) for node in device.edits.nodes)
-    return frozenset(() if device.replica_ids else (*paths, *device.edits.cdi))
+    return frozenset(() if device.replica_ids and not shared_too else (*paths, *device.edits.cdi))
 
 
 def _busy(pool: Pool, users: Mapping[str, str]) -> dict[str, str]:

@@ -21,7 +21,7 @@ from devplug.targets.docker.api import DockerApi
 from devplug.targets.docker.containers import Containers
 from devplug.targets.docker.grants import Grants
 from devplug.targets.docker.leases import Caller, Lease, Terms
-from devplug.targets.docker.owners import Owners
+from devplug.targets.docker.owners import OwnerTracker
 from devplug.targets.docker.queue import Queue
 from devplug.targets.docker.server import Message
 from devplug.targets.docker.settings import DockerSettings
@@ -41,11 +41,12 @@ class DockerTarget:
     def __init__(self, engine: Engine, settings: DockerSettings) -> None:
         self._engine, self._settings = engine, settings
         self._open = contextlib.ExitStack()
+        self._was_up = False
         self._tasks: list[asyncio.Task[None]] = []
-        api = DockerApi(settings.engine)
+        api = DockerApi(settings.docker_socket)
         self._containers = Containers(api, engine.runtime, self._changed, self._destroyed)
         self._supply = Supply(engine, self._containers)
-        self._owners = Owners(engine, api, self._containers, settings)
+        self._owners = OwnerTracker(engine, api, self._containers, settings)
         self._grants = Grants(engine, api, self._containers, self._supply, self._owners)
         self._queue = Queue(engine, self._supply, self._grants, settings)
         self._owners.in_flight = self._queue.in_flight.keys()
@@ -106,8 +107,9 @@ class DockerTarget:
         if not self._containers.tried.is_set():
             with contextlib.suppress(TimeoutError):  # an inspect may be waiting for this request
                 await asyncio.wait_for(self._containers.tried.wait(), 3)
-        while any(runner.starting for runner in self._engine.runners.values()):
+        while not self._was_up and any(one.starting for one in self._engine.runners.values()):
             await asyncio.sleep(0.02)
+        self._was_up = True  # a plugin that a reload adds must not hold the others up
 
     async def _handle(
         self, question: Message, caller: Caller, tell: Callable[[Message], None]

@@ -20,9 +20,9 @@ from devplug.model.names import some
 from devplug.plugin import defines
 from devplug.targets.dra import claims
 from devplug.targets.dra.claims import Ask, Claim
-from devplug.targets.dra.endings import Endings
 from devplug.targets.dra.names import device_name
 from devplug.targets.dra.notes import Notes, amend, device_names
+from devplug.targets.dra.owners import OwnerTracker
 from devplug.targets.dra.settings import DraSettings
 from devplug.targets.dra.specs import ACCEPTS, Specs
 
@@ -43,7 +43,7 @@ class Preparer:
         self._engine, self._specs, self._lock = engine, Specs(settings.cdi_dir), asyncio.Lock()
         self._fetch = functools.partial(claims.fetch, api, self.driver, node)
         self._indexed: tuple[Pool, dict[str, str]] | None = None
-        self.endings = Endings(resource, engine, settings, self._fetch)
+        self.owners = OwnerTracker(resource, engine, settings, self._fetch)
 
     async def prepare(self, owner: Owner) -> list[Prepared]:
         """Raises Refusal. A claim's allocations are made together or not at all."""
@@ -52,7 +52,7 @@ class Preparer:
             try:
                 claim = await self._fetch(owner)
             except ApiError:  # a restarted kubelet asks again for claims that are in use
-                if not _is_whole(self.endings.held(owner.id)):
+                if not _is_whole(self.owners.held(owner.id)):
                     raise
             async with self._lock:
                 if claim and not self._stands(owner, claim):
@@ -65,24 +65,24 @@ class Preparer:
     async def unprepare(self, owner: Owner) -> None:
         """The release follows once no pod uses the devices. Raises Refusal."""
         async with self._lock:
-            for holding in self.endings.held(owner.id):
+            for holding in self.owners.held(owner.id):
                 amend(holding, unprepared=True)
-        self.endings.wake.set()
+        self.owners.wake.set()
 
     def _stands(self, owner: Owner, claim: Claim) -> bool:
         """Whether the claim has its allocations already. Any others of it are ended."""
         if not claim.asks:
             raise Refusal(f"{owner} has no device of {self.driver} in the pool {self.node}")
-        earlier = self.endings.held(owner.id)
+        earlier = self.owners.held(owner.id)
         for holding in earlier:
-            self.endings.learn(holding, claim)
+            self.owners.learn(holding, claim)
         if _is_whole(earlier):
             held = {Notes.of(one).request: sorted(device_names(one)) for _, one in earlier}
             if held == {request: sorted(ask.devices) for request, ask in claim.asks.items()}:
                 return True
-            if any(map(self.endings.is_in_use, earlier)):
+            if any(map(self.owners.is_in_use, earlier)):
                 raise Refusal(f"{owner} has other devices now, and a pod still runs on the old")
-        self.endings.end(earlier)
+        self.owners.end(earlier)
         return False
 
     async def _allocate(self, owner: Owner, claim: Claim) -> None:
@@ -97,14 +97,14 @@ class Preparer:
                 made.append(Holding(runner.allocator, record))
                 amend(made[-1], edits=edits_to_json(edits))
         except BaseException:
-            self.endings.end(made)
+            self.owners.end(made)
             raise
         self._engine.runtime.metrics.allocations[self.resource,] += len(made)
         log.info("allocated %s %s to %s", self.resource, list(wanted.values()), owner)
 
     async def _deliver(self, owner: Owner) -> list[Prepared]:
         """Each time, since a reboot wipes the specs."""
-        if not _is_whole(held := self.endings.held(owner.id)):
+        if not _is_whole(held := self.owners.held(owner.id)):
             raise Refusal(f"{owner} has just been released; the kubelet will ask again")
         allocator, prepared = self._runner().allocator, []
         for holding in held:
@@ -130,10 +130,10 @@ class Preparer:
 
     async def _make_way(self, ids: set[str]) -> None:
         """The scheduler frees a force-deleted pod's claim while its containers still run."""
-        for holding in self.endings.held():
+        for holding in self.owners.held():
             allocation = holding.record.allocation
             if shared := sorted(ids.intersection(allocation.ids)):
-                await self.endings.review(holding, wanted=True)
+                await self.owners.review(holding, wanted=True)
                 if holding.record.state == "held":
                     raise Refusal(
                         f"{self.resource} {some(shared)} is still prepared for "

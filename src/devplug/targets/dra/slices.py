@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from devplug.engine.offers import Offer
 from devplug.model.devices import Device
+from devplug.placement.addresses import in_address_order
 from devplug.targets.dra.names import device_name, is_driver_name
 
 NUMA_NODE = "resource.kubernetes.io/numaNode"
@@ -24,16 +25,12 @@ class Layout(NamedTuple):
 
 def layout(offer: Offer, driver: str) -> Layout:
     dropped: dict[str, str] = {}
-    devices = sorted((one for one in offer.pool.devices if not offer.trouble(one)), key=_natural)
+    devices = in_address_order([one for one in offer.pool.devices if not offer.trouble(one)])
     # The scheduler takes the first that fit, so every device comes once before any comes twice.
     rounds = zip_longest(*(_entries(device, driver, dropped) for device in devices))
     entries = [entry for each in rounds for entry in each if entry]
     starts = range(0, len(entries) or 1, _PER_SLICE)
     return Layout([entries[start : start + _PER_SLICE] for start in starts], dropped)
-
-
-def _natural(device: Device) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", device.id)]
 
 
 def _entries(device: Device, driver: str, dropped: dict[str, str]) -> Iterator[Entry]:

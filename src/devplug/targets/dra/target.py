@@ -26,7 +26,7 @@ class DraTarget:
         self._node, self._api = node_name(), Api()
         # By driver. They outlive their resources: a pod cannot end without an unprepare.
         self._endpoints: dict[str, Endpoint] = {}
-        self._endings: dict[str, asyncio.Task[None]] = {}
+        self._trackers: dict[str, asyncio.Task[None]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._publisher = Publisher(self._api, self._node, engine.runtime.problems, self._offers)
         engine.on_change = self._follow
@@ -42,7 +42,7 @@ class DraTarget:
     async def close(self) -> None:
         """The slices stay, for a successor. Without one, the kubelet deletes them after 30 s."""
         self._engine.on_change = lambda: None
-        await cancel(*self._tasks, *self._endings.values())
+        await cancel(*self._tasks, *self._trackers.values())
         await self._api.close()
 
     def serves(self, resource: str) -> bool:
@@ -95,8 +95,8 @@ class DraTarget:
         driver = preparer.driver
         if driver in self._endpoints:  # its earlier resource has gone
             self._endpoints[driver].preparer = preparer
-            self._endings[driver].cancel()
+            self._trackers[driver].cancel()
         else:
             self._endpoints[driver] = Endpoint(preparer, self._directory, runtime, wake)
             self._tasks.append(runtime.tasks.keep(f"serving {driver}", self._endpoints[driver].run))
-        self._endings[driver] = runtime.tasks.keep(f"ending {driver}", preparer.endings.run)
+        self._trackers[driver] = runtime.tasks.keep(f"tracking {driver}", preparer.owners.run)

@@ -2,7 +2,7 @@
 
 A pod is gone when all of these hold, and have held for a grace time:
 - it has no process (List drops a force-deleted pod while its container still runs);
-- List does not name it, on a kubelet that has been up a while;
+- List does not name it (or its processes were seen to end), on a kubelet that has settled;
 - a checkpoint written after that List lacks it (List omits init containers, and is empty until
   a restarted kubelet has heard from the API server).
 """

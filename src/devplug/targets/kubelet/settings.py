@@ -19,7 +19,7 @@ class Patience:
     settle: float = 10.0  # a kubelet this young is not believed
     relist: float = 2.0  # between List calls, for a pod that has just begun or ended
     poll: float = 10.0  # between List calls, for pods whose processes cannot be seen
-    ended: float = 2.0  # grace for a pod whose processes were seen to end
+    ended: float = 2.0  # grace for a pod whose cgroup shows its end
     vanished: float = 40.0  # grace otherwise: longer than the 30 s that a container has to stop
     rewrite: float = 2.0  # for the kubelet to write its checkpoint
     found: float = 30.0  # for the kubelet's plugin watcher to find a socket

@@ -23,7 +23,7 @@ from devplug.targets.dra.specs import Specs
 _REREAD = 60.0  # the kubelet does not tell of a shared claim's later pods
 
 
-class Endings:
+class OwnerTracker:
     def __init__(
         self,
         resource: str,
@@ -84,7 +84,8 @@ class Endings:
             if in_use:
                 return
             if notes.unprepared:
-                if self._sees_processes() or not claim.pods:
+                starting = any(self._cgroup(uid).exists() for uid in claim.pods)
+                if not claim.pods or (self._sees_processes() and not starting):
                     self.end([holding])
             elif abandoned and wanted:  # a kubelet that has lost its state never unprepares
                 since = self._abandoned_since.setdefault(record, time.monotonic())
