@@ -58,6 +58,11 @@ def test_links_lead_somewhere():
     assert broken == []
 
 
+def test_no_page_is_orphaned():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [page.name for page in PAGES[1:] if f"{page.name})" not in text] == []
+
+
 def test_every_make_target_and_example_file_exists():
     text = "".join(page.read_text() for page in PAGES)
     targets = set(re.findall(r"^([\w-]+):", (REPOSITORY / "Makefile").read_text(), re.MULTILINE))

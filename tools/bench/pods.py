@@ -13,7 +13,7 @@ from pathlib import Path
 
 import devplug
 
-_ROUNDS = 60
+_ROUNDS = 50
 
 
 def main() -> None:
