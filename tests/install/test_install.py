@@ -21,14 +21,14 @@ def test_it_installs_and_runs(tmp_path, source):
         output(programs / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, REPOSITORY)
         wanted = str(next(tmp_path.glob("*.whl")))
     else:  # the last commit, not the working tree
-        wanted = f"devplug[all] @ git+file://{REPOSITORY}"
+        wanted = f"devplug[all] @ git+file://localhost{REPOSITORY}"
     output(programs / "pip", "install", wanted)
     env = {"PATH": f"{programs}:/usr/bin:/bin", "HOME": str(tmp_path)}
 
     def shell(script):
         return output("bash", "-c", script, env=env, cwd=tmp_path)
 
-    assert "released" in shell("devplug demo").lower()
+    assert "TopologyAffinityError" in shell("devplug demo")  # its last scene
     assert shell(
         "python -c 'import importlib.resources as r; print(r.files(\"devplug\"))'"
     ).startswith(str(tmp_path))
