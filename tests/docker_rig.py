@@ -37,10 +37,10 @@ class DockerRig:
         )
         self.write("devices", {BOARD: boards, NIC: others})
 
-    def serve(self, *flags):
+    def serve(self, *flags, env=None):
         plugins = ("--plugin", "boards_rig:Rig", "--plugin", "boards_rig:Other")
         arguments = ("serve", "--target", "docker", *plugins, *self._engine, *flags)
-        self.daemon = self._daemons(*arguments, cwd=Path(__file__).parent)
+        self.daemon = self._daemons(*arguments, env=env, cwd=Path(__file__).parent)
         wait(lambda: len(self.status()["pools"]) == 2, 30)
 
     def status(self):

@@ -55,6 +55,18 @@ def test_a_process_has_its_devices_until_it_ends(rig):
     assert (process.wait(), rig.events("release")[0]["ids"]) == (7, ["b0", "b1"])
 
 
+def test_a_python_without_pidfds_sees_a_process_end(rig, tmp_path):
+    """Builds for old C libraries, such as conda-forge's, lack the call."""
+    (tmp_path / "sitecustomize.py").write_text("import os; vars(os).pop('pidfd_open', None)")
+    rig.boards(1)
+    rig.serve(env={"PYTHONPATH": str(tmp_path)})
+    holder = hold(rig)
+    assert granted(holder) == "b0"
+    holder.stdin.close()
+    wait(lambda: rig.events("release"))
+    assert "crashed" not in rig.daemon.log
+
+
 def test_a_command_that_asks_for_nothing_needs_no_daemon(rig):
     done = rig.devplug("run", "--request", f"{BOARD}=0", "sh", "-c", "yes | head -1; env")
     assert (done.stdout[:2], done.stderr, "DEVPLUG_ALLOCATION" in done.stdout) == ("y\n", "", False)

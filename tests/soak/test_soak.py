@@ -30,6 +30,7 @@ CAUSES = (
     *("did not return", "cannot write the ledger", "has not stopped", "has unhealthy"),
     *("has no device", "Unavailable", "unavailable", "unhealthy devices", "no healthy devices"),
     *("didn't have enough resource", "unregistered device", "connection is closing"),
+    *("is still in an earlier", "shim task: context canceled"),  # the kubelet died in its start
 )
 POD_PATH, PLUGIN_DIR = "/api/v1/namespaces/default/pods", Path("/var/lib/kubelet/device-plugins")
 
@@ -151,9 +152,7 @@ def live_and_end(name, chance):
     until(lambda: api("GET", path) is None, 400)
     if status["phase"] != "Failed":
         return ending
-    return "rejected: " + next(
-        (one for one in CAUSES if one in status.get("message", "")), str(status)
-    )
+    return "rejected: " + next((one for one in CAUSES if one in str(status)), str(status))
 
 
 @pytest.fixture

@@ -49,12 +49,9 @@ def _relay(process: subprocess.Popen[bytes], host: Channel) -> None:
     assert process.stdout
     assert process.stderr
     pipes = {process.stdout.fileno(): "stdout", process.stderr.fileno(): "stderr"}
-    ended = os.pidfd_open(process.pid)
     while True:
         is_last = process.poll() is not None  # then one read empties each pipe
-        for pipe in (
-            pipes.keys() & select.select([*pipes, ended], [], [], 0 if is_last else None)[0]
-        ):
+        for pipe in select.select(list(pipes), [], [], 0 if is_last else 0.1)[0]:
             if data := os.read(pipe, PIPE_BYTES):
                 _send(host, pipes[pipe], data)
             else:

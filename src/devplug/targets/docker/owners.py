@@ -142,7 +142,7 @@ class OwnerTracker:
     def _watch(self, lease: Lease) -> None:
         """Hear of the process's end at once. Without pidfds, the next tick finds it."""
         if (key := lease.terms.id) not in self._pidfds:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, AttributeError):  # an old kernel, a portable Python
                 self._pidfds[key] = os.pidfd_open(lease.caller.pid)
                 asyncio.get_running_loop().add_reader(self._pidfds[key], self._exited, key)
 
