@@ -405,6 +405,17 @@ def test_a_kubelet_that_lost_its_checkpoint_cannot_hand_a_device_on(kubelet):
     assert plugin.pods("release") == []
 
 
+def test_a_device_is_not_handed_on_without_a_fresh_checkpoint(kubelet, serve, monkeypatch):
+    serve(plugin := Hooked("a"), vanished=999, ended=999, rewrite=0.1)
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    ended = admitted(kubelet, plugin)
+    monkeypatch.setattr(kubelet._manager, "write_checkpoint", lambda: None)
+    kubelet.delete(ended)
+    with pytest.raises(Rejected, match="wrote no checkpoint"):
+        kubelet.admit(ONE)
+    assert plugin.pods("release") == []
+
+
 def test_a_hung_assigned_does_not_cost_the_next_pod(kubelet):
     gate = (plugin := Hooked("a")).hold("assigned")
     kubelet.serve(plugin, hook_timeout=3)

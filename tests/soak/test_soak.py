@@ -30,7 +30,8 @@ CAUSES = (
     *("did not return", "cannot write the ledger", "has not stopped", "has unhealthy"),
     *("has no device", "Unavailable", "unavailable", "unhealthy devices", "no healthy devices"),
     *("didn't have enough resource", "unregistered device", "connection is closing"),
-    *("is still in an earlier", "shim task: context canceled"),  # the kubelet died in its start
+    *("is still in an earlier", "wrote no checkpoint"),
+    *("has lost track", "shim task: context canceled"),  # the kubelet died amid admission or start
 )
 POD_PATH, PLUGIN_DIR = "/api/v1/namespaces/default/pods", Path("/var/lib/kubelet/device-plugins")
 

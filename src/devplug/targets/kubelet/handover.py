@@ -17,6 +17,9 @@ from devplug.targets.kubelet.checkpoint import Checkpoint, Entry
 from devplug.targets.kubelet.holdings import Holdings, Pod
 from devplug.targets.kubelet.settings import Patience
 
+_FORGOTTEN = "the kubelet has lost track of that"
+_UNCONFIRMED = "the kubelet wrote no checkpoint to show that it has ended"
+
 
 class Handover:
     def __init__(
@@ -62,9 +65,10 @@ class Handover:
             if pod in gone:
                 await self._wait_for_exit(pod, resource, shared)
             elif pod.uid and not await self._may_reuse(pod, resource, shared, offered_free):
+                cause = _UNCONFIRMED if entries is None else _FORGOTTEN
                 raise Refusal(
-                    f"{resource} {some(shared)} is held by {pod.owner}, and the kubelet has lost "
-                    "track of that; create this pod again"
+                    f"{resource} {some(shared)} is held by {pod.owner}, and {cause}; "
+                    "create this pod again"
                 )
         self._holdings.end(gone)
 
