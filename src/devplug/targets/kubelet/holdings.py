@@ -84,7 +84,7 @@ class Holdings:
         for key, pod in self._pods.items():
             pod.holdings = grouped[key]
             if pod.uid in recorded:
-                pod.vouched_by = kubelet
+                pod.vouched_by = kubelet or "one that has stopped"
                 _withhold_superseded(pod)
         return list(self._pods.values())
 
