@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import os
 import shutil
 import signal
+import socket
 from pathlib import Path
 
 import grpc
@@ -13,6 +15,7 @@ from stand_ins import RESOURCE, Hooked, Plain, allocate, client, things, wait
 
 from devplug import Plugin, Pool
 from devplug.engine.hooks import MAX_LATE_CALLS
+from devplug.linux.sockets import sweep
 from devplug.testing import Listed, Rejected
 from devplug.testing.client import Client
 
@@ -92,6 +95,15 @@ def test_either_of_two_instances_may_end(kubelet, machine, daemons, route, leave
     instances[leaver].end(number)
     registered_again(kubelet, 3, camera)
     wait(lambda: len(list(kubelet.dir.rglob("devplug-*.sock"))) == 1)
+
+
+def test_a_socket_is_not_swept_between_bind_and_listen(kubelet):
+    path = kubelet.dir / "new.sock"
+    with socket.socket(socket.AF_UNIX) as newborn:
+        newborn.bind(str(path))
+        assert (sweep(path), path.exists()) == (True, True)
+    os.utime(path, (0, 0))
+    assert (sweep(path), path.exists()) == (False, False)
 
 
 def test_a_second_instance_with_a_ledger_stands_by_until_the_first_ends(kubelet, serve):

@@ -4,12 +4,14 @@ import contextlib
 import os
 import socket
 import struct
+import time
 import zlib
 from pathlib import Path
 
 from devplug.model.errors import BadInput
 
 MAX_PATH = 107
+_NEWBORN = 1.0  # seconds; between bind and listen, a live process's socket refuses too
 
 
 def socket_name(resource: str, instance: str) -> str:
@@ -43,7 +45,7 @@ def peer(connection: socket.socket) -> tuple[int, int]:
 
 
 def sweep(path: Path) -> bool:
-    """Whether someone listens at `path`. A socket that a dead process left is removed."""
+    """Whether someone listens at `path`, or is about to. A socket that a dead process left is removed."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:
@@ -52,6 +54,8 @@ def sweep(path: Path) -> bool:
             return True
         except ConnectionRefusedError:
             with contextlib.suppress(OSError):
+                if abs(time.time() - path.stat().st_mtime) < _NEWBORN:
+                    return True
                 path.unlink()
             return False
         except OSError:
