@@ -340,6 +340,25 @@ def test_processes_are_found_under_either_cgroup_driver(machine, layout):
     assert cgroup.has_processes()
 
 
+@pytest.mark.parametrize(
+    ("pods", "pod"),
+    [
+        ("kubelet/kubepods", "burstable/pod{uid}"),
+        ("pids/kubelet/kubepods", "pod{uid}"),
+        (
+            "kubelet.slice/kubelet-kubepods.slice",
+            "kubelet-kubepods-besteffort.slice/kubelet-kubepods-besteffort-pod{unit}.slice",
+        ),
+    ],
+)
+def test_processes_are_found_below_a_cgroup_root(machine, pods, pod):
+    machine.path("/sys/fs/cgroup/cpu/kubepods").mkdir(parents=True)  # it counts no processes
+    assert not PodCgroup(machine.root, "1-2").in_sight()
+    machine.run_pod("", layout=pods)
+    machine.run_pod("1-2", layout=f"{pods}/{pod}")
+    assert PodCgroup(machine.root, "1-2").has_processes()
+
+
 def forget(kubelet):
     """As after someone's List, and with aligned devices so few that the kubelet does not ask."""
     kubelet._manager.in_use.clear()
@@ -391,10 +410,11 @@ def test_a_container_that_is_given_other_devices_keeps_both_from_other_pods(kube
     wait(lambda: len(plugin.calls["release"]) == kubelet.allocatable(RESOURCE) == 2)
 
 
-def test_a_kubelet_that_lost_its_checkpoint_cannot_hand_a_device_on(kubelet):
+def test_a_kubelet_that_lost_its_checkpoint_cannot_hand_a_device_on(kubelet, looks):
     kubelet.serve(plugin := Hooked("a"))
     admitted(kubelet, plugin)
     kubelet.stop()
+    looks()  # at the old checkpoint, with no kubelet to vouch for it
     kubelet._manager.grants.clear()
     kubelet._manager.recount()
     kubelet._manager._checkpoint.unlink()

@@ -1,7 +1,10 @@
 """Whether a pod still has processes, which the kubelet's APIs do not tell."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
+
+_TIERS = "burstable", "besteffort"
 
 
 class PodCgroup:
@@ -32,10 +35,20 @@ class PodCgroup:
 
 def _places(top: Path, uid: str) -> Iterator[Path]:
     unit = f"pod{uid.replace('-', '_')}.slice"
-    for hierarchy in (top, top / "pids"):  # cgroup v2 and v1
-        cgroupfs, systemd = hierarchy / "kubepods", hierarchy / "kubepods.slice"
-        yield cgroupfs / f"pod{uid}"
-        yield systemd / f"kubepods-{unit}"
-        for tier in ("burstable", "besteffort"):
-            yield cgroupfs / tier / f"pod{uid}"
-            yield systemd / f"kubepods-{tier}.slice" / f"kubepods-{tier}-{unit}"
+    for pods in _pod_roots(top):
+        if pods.suffix == ".slice":  # the systemd driver
+            yield pods / f"{pods.stem}-{unit}"
+            for tier in _TIERS:
+                yield pods / f"{pods.stem}-{tier}.slice" / f"{pods.stem}-{tier}-{unit}"
+        else:
+            yield from (pods / tier / f"pod{uid}" for tier in ("", *_TIERS))
+
+
+def _pod_roots(top: Path) -> list[Path]:
+    hierarchies = top, top / "pids"  # cgroup v2 and v1
+    roots = [one / name for one in hierarchies for name in ("kubepods", "kubepods.slice")]
+    if not any(map(os.path.isdir, roots)):  # the kubelet may have a cgroupRoot, as in kind
+        for group in (group for one in hierarchies for group in one.glob("*")):
+            inner = group / "kubepods", group / f"{group.stem}-kubepods.slice"
+            roots += (one for one in inner if os.path.exists(one / "pids.current"))
+    return roots
