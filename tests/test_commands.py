@@ -138,6 +138,22 @@ def test_compat_keeps_the_older_default_domain_where_it_is_in_use(kubelet, machi
     assert "set --domain" in new.log
 
 
+def test_compat_prefers_the_domain_that_a_pod_holds_and_always_owns_up_to_a_guess(
+    kubelet, machine, daemons
+):
+    machine.add("/dev/fuse")
+    guessing = daemons(*COMPAT, "--device", FUSE)
+    wait(lambda: kubelet.allocatable("devic.es/fuse"))
+    old = daemons(*COMPAT, "--device", FUSE, "--domain", "squat.ai")
+    wait(lambda: kubelet.allocatable("squat.ai/fuse"))
+    kubelet.admit({"squat.ai/fuse": 1})
+    assert ("set --domain" in guessing.log, "set --domain" in old.log) == (True, False)
+    old.end()
+    wait(lambda: not kubelet.allocatable("squat.ai/fuse"))
+    daemons(*COMPAT, "--device", FUSE)
+    wait(lambda: kubelet.allocatable("squat.ai/fuse"))
+
+
 def test_compat_takes_the_go_programs_own_examples_without_a_warning(kubelet, daemons):
     examples = outside_data("data/example-configs")
     arguments = yaml.safe_load((examples / "generic-daemonset.args.yaml").read_text())

@@ -19,6 +19,7 @@ from devplug.engine.core import Engine
 from devplug.engine.metrics import Labels, family
 from devplug.model.errors import BadInput, ConfigError, suggest
 from devplug.plugin import Plugin
+from devplug.targets.kubelet.checkpoint import load, read_entries
 
 log = logging.getLogger("devplug")
 
@@ -97,11 +98,21 @@ def _section(
     else:
         raise BadInput("no device is given; use --device, or `devices` in the config file")
     if not domain:
-        domain = compat.domain_in_use(checkpoint, [resource.name for resource in resources])
-        if domain != DEFAULT_DOMAIN:
-            log.warning("using %s, as the kubelet knows it; set --domain to keep it so", domain)
+        domain = _guess_domain(checkpoint, [resource.name for resource in resources])
     with (Document("flags", {}, {}) if devices else document).locating():
         return Section(devices=resources, domain=domain)
+
+
+def _guess_domain(checkpoint: Path, names: list[str]) -> str:
+    stored = load(checkpoint)
+    held = {entry.resource for entry in read_entries(checkpoint) or ()}
+    domain = compat.domain_in_use(names, held, (stored and stored.RegisteredDevices) or ())
+    log.warning(
+        "no domain is given, so resources are named %s/NAME; set --domain to the one that pods "
+        "ask for, since the Go program's default was %s and is now %s",
+        *(domain, compat.OLD_DOMAIN, DEFAULT_DOMAIN),
+    )
+    return domain
 
 
 def _parse(document: Document, value: object, schema: Any, *under: str) -> Any:

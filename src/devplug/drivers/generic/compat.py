@@ -1,7 +1,7 @@
 """generic-device-plugin's own flags, variables and config file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,15 +42,12 @@ def setting(name: str, flag: str | None, file: Mapping[str, Any]) -> str:
     return str(file[key])
 
 
-def domain_in_use(checkpoint: Path, names: list[str]) -> str:
-    """With no domain given, keep the default that the kubelet already knows these names under."""
-    try:
-        known = checkpoint.read_text(errors="replace")
-    except OSError:
-        return DEFAULT_DOMAIN
+def domain_in_use(names: list[str], *evidence: Container[str]) -> str:
+    """The default that the first telling set of resources has these names under."""
     used = (
         domain
+        for resources in evidence
         for domain in (DEFAULT_DOMAIN, OLD_DOMAIN)
-        if any(f'"{domain}/{name}"' in known for name in names)
+        if any(f"{domain}/{name}" in resources for name in names)
     )
     return next(used, DEFAULT_DOMAIN)
