@@ -352,9 +352,8 @@ def test_processes_are_found_under_either_cgroup_driver(machine, layout):
     ],
 )
 def test_processes_are_found_below_a_cgroup_root(machine, pods, pod):
-    machine.path("/sys/fs/cgroup/cpu/kubepods").mkdir(parents=True)  # it counts no processes
-    assert not PodCgroup(machine.root, "1-2").in_sight()
     machine.run_pod("", layout=pods)
+    assert not PodCgroup(machine.root, "1-2").in_sight()  # they may be another kubelet's
     machine.run_pod("1-2", layout=f"{pods}/{pod}")
     assert PodCgroup(machine.root, "1-2").has_processes()
 
@@ -410,8 +409,9 @@ def test_a_container_that_is_given_other_devices_keeps_both_from_other_pods(kube
     wait(lambda: len(plugin.calls["release"]) == kubelet.allocatable(RESOURCE) == 2)
 
 
-def test_a_kubelet_that_lost_its_checkpoint_cannot_hand_a_device_on(kubelet, looks):
-    kubelet.serve(plugin := Hooked("a"))
+def test_a_kubelet_that_lost_its_checkpoint_cannot_hand_a_device_on(kubelet, serve, looks):
+    serve(plugin := Hooked("a"))
+    wait(lambda: kubelet.allocatable(RESOURCE))
     admitted(kubelet, plugin)
     kubelet.stop()
     looks()  # at the old checkpoint, with no kubelet to vouch for it

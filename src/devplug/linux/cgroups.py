@@ -9,11 +9,16 @@ _TIERS = "burstable", "besteffort"
 
 class PodCgroup:
     def __init__(self, root: Path, uid: str) -> None:
-        self._counters = [place / "pids.current" for place in _places(root / "sys/fs/cgroup", uid)]
+        hierarchies = root / "sys/fs/cgroup", root / "sys/fs/cgroup/pids"  # cgroup v2 and v1
+        roots = [one / name for one in hierarchies for name in ("kubepods", "kubepods.slice")]
+        self._usual = roots
+        if not self.in_sight():
+            roots = roots + [pods for one in hierarchies for pods in _nested_roots(one)]
+        self._counters = _counters(roots, uid)
 
     def in_sight(self) -> bool:
-        """Whether the kubelet's cgroups can be seen at all."""
-        return any(counter.parent.parent.is_dir() for counter in self._counters)
+        """Whether the pod's absence means anything. Nested cgroups may be another kubelet's."""
+        return any(map(os.path.isdir, self._usual))
 
     def exists(self) -> bool:
         """The kubelet makes it right after the pod's admission."""
@@ -33,22 +38,25 @@ class PodCgroup:
         return False
 
 
-def _places(top: Path, uid: str) -> Iterator[Path]:
-    unit = f"pod{uid.replace('-', '_')}.slice"
-    for pods in _pod_roots(top):
-        if pods.suffix == ".slice":  # the systemd driver
-            yield pods / f"{pods.stem}-{unit}"
-            for tier in _TIERS:
-                yield pods / f"{pods.stem}-{tier}.slice" / f"{pods.stem}-{tier}-{unit}"
-        else:
-            yield from (pods / tier / f"pod{uid}" for tier in ("", *_TIERS))
+def _counters(roots: list[Path], uid: str) -> list[Path]:
+    return [place / "pids.current" for pods in roots for place in _places(pods, uid)]
 
 
-def _pod_roots(top: Path) -> list[Path]:
-    hierarchies = top, top / "pids"  # cgroup v2 and v1
-    roots = [one / name for one in hierarchies for name in ("kubepods", "kubepods.slice")]
-    if not any(map(os.path.isdir, roots)):  # the kubelet may have a cgroupRoot, as in kind
-        for group in (group for one in hierarchies for group in one.glob("*")):
-            inner = group / "kubepods", group / f"{group.stem}-kubepods.slice"
-            roots += (one for one in inner if os.path.exists(one / "pids.current"))
-    return roots
+def _places(pods: Path, uid: str) -> Iterator[Path]:
+    if pods.suffix == ".slice":  # the systemd driver
+        unit = f"pod{uid.replace('-', '_')}.slice"
+        yield pods / f"{pods.stem}-{unit}"
+        for tier in _TIERS:
+            yield pods / f"{pods.stem}-{tier}.slice" / f"{pods.stem}-{tier}-{unit}"
+    else:
+        yield from (pods / tier / f"pod{uid}" for tier in ("", *_TIERS))
+
+
+def _nested_roots(hierarchy: Path) -> list[Path]:
+    """Those of kubelets with a cgroupRoot, as in kind."""
+    return [
+        pods
+        for group in hierarchy.glob("*")
+        for pods in (group / "kubepods", group / f"{group.stem}-kubepods.slice")
+        if os.path.exists(pods / "pids.current")
+    ]

@@ -45,7 +45,7 @@ def peer(connection: socket.socket) -> tuple[int, int]:
 
 
 def sweep(path: Path) -> bool:
-    """Whether someone listens at `path`, or is about to. A socket that a dead process left is removed."""
+    """Whether someone listens at `path`, or is about to. What a dead process left is removed."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:
