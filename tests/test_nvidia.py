@@ -383,8 +383,9 @@ def test_without_fail_on_init_error_it_waits_for_the_driver_under_its_root(
         True,
         True,
     )
+    wait(lambda: "no GPU is offered: cannot load" in daemon.log)
     (tmp_path / "lib64").symlink_to(gpus.library)
-    wait(lambda: kubelet.allocatable(GPU))
+    wait(lambda: kubelet.allocatable(GPU) and not daemon.status()["problems"])
 
 
 def test_compat_ranks_flag_variable_and_file_and_drops_what_upstream_drops(

@@ -22,10 +22,12 @@ def load() -> ctypes.CDLL:
     try:  # by name alone, the loader looks in ldconfig's cache
         return ctypes.CDLL(str(found or _NAME), os.RTLD_LAZY | os.RTLD_GLOBAL)
     except OSError as error:
-        raise Refusal(
-            f"cannot load {_NAME} ({error}); install the Ascend driver, mount "
-            f"/usr/local/Ascend/driver, and list {_DRIVER}/driver and common in LD_LIBRARY_PATH"
-        ) from None
+        cure = (
+            f"list {_DRIVER}/driver and common in LD_LIBRARY_PATH"
+            if found
+            else "install the Ascend driver, and in a pod mount /usr/local/Ascend/driver"
+        )
+        raise Refusal(f"cannot load {_NAME} ({error}); {cure}") from None
 
 
 def _check_owners(library: Path) -> None:

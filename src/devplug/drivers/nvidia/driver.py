@@ -64,7 +64,9 @@ class Nvidia(Plugin):
             except Refusal as error:
                 if self._config.flags.fail_on_init_error:
                     raise
+                self.context.report("library", f"no GPU is offered: {error}")
                 return iter([Skipped("every GPU", str(error))])
+            self.context.report("library", None)
             try:
                 return iter(list(self._look()))
             except self._nvml.NVMLError as error:
