@@ -105,6 +105,14 @@ class Node(RuleBasedStateMachine):
         self.kubelet.delete(pod)
 
     @rule()
+    def force_delete_a_pod_and_want_its_devices(self):
+        """Chance alone seldom gets this far."""
+        self.admit(0, [1])
+        if self.pods:
+            self.delete(len(self.pods) - 1, force=True)
+            self.admit(0, [max(1, len(IDS) - sum(len(pod.ids) for pod in self.pods))])
+
+    @rule()
     def force_deleted_pods_stop(self):
         for uid in self.world.running.keys() - {pod.uid for pod in self.pods}:
             self.stop_processes(uid)

@@ -24,7 +24,7 @@ SEED, PODS, FAULTS = (
     int(os.environ.get(f"SOAK_{name}", usual))
     for name, usual in (("SEED", 1), ("PODS", 500), ("FAULTS", 100))
 )
-DEVICES, WORKERS = 12, 7
+DEVICES, WORKERS, CALM_PODS = 12, 7, 40
 # A fault may cost the pods that arrive during it, but only with one of these reasons.
 CAUSES = (
     *("did not return", "cannot write the ledger", "has not stopped", "has unhealthy"),
@@ -45,6 +45,7 @@ class Node:
         for name in ("events", *(f"devices/d{number}" for number in range(DEVICES))):
             (directory / name).touch()
         self.daemons, self.revision = Daemons(directory, {"DEVPLUG_STATE_DIR": self.state}), 0
+        self.unfelt = 0
         self.configure()
         self.start()
 
@@ -84,8 +85,10 @@ class Node:
         """Waits until the fault has shown, or has had its chance: some need a pod to arrive."""
         before = self.daemon.log.count(text)
         yield
-        with contextlib.suppress(AssertionError):
+        try:
             until(lambda: self.daemon.log.count(text) > before, 15)
+        except AssertionError:
+            self.unfelt += 1
 
 
 def kill_daemon(node, chance):
@@ -167,20 +170,24 @@ def node(tmp_path):
 
 
 def test_soak(node):
-    began, over = time.monotonic(), threading.Event()
-    fates, faults, shared, crashes = Counter(), Counter(), [], []
+    began, calm, over = time.monotonic(), threading.Event(), threading.Event()
+    fates, calm_fates, faults = Counter(), Counter(), Counter()
+    shared, crashes, watched = [], [], set()
 
     def work(worker):
         chance = random.Random(f"{SEED} {worker}")
         for number in range(10**9):
             if over.is_set():
                 return
-            fates[live_and_end(f"p{worker}-{number}", chance)] += 1
+            tally = calm_fates if calm.is_set() else fates
+            fate = live_and_end(f"p{worker}-{number}", chance)
+            tally[fate] += 1
 
     def watch():
         while not over.wait(0.3):
             owners = defaultdict(set)
             for pod, _, ids in users():
+                watched.add(pod)
                 for key in ids:
                     owners[key].add(pod)
             shared.extend((key, pods) for key, pods in owners.items() if len(pods) > 1)
@@ -201,19 +208,23 @@ def test_soak(node):
         thread.start()
     chance, footprints, recoveries = random.Random(SEED), [], []
     kinds = [kill_kubelet, delete_sockets, flap_devices, spoil_config, hang_hook, fill_disk]
-    for number in range(FAULTS):
+    while (number := faults.total()) < FAULTS:
         until(lambda number=number: crashes or lifecycles() >= PODS * number // FAULTS, 400)
         assert not crashes
         early = number < FAULTS // 3  # one process must see the rest, or a leak could not show
         fault = chance.choice(kinds + [kill_daemon] * 4 * early)
-        faults[fault.__name__] += 1
+        unfelt = node.unfelt
         fault(node, chance)
+        faults[fault.__name__] += node.unfelt == unfelt  # only those that the daemon met count
+        assert node.unfelt <= 2 + FAULTS // 10
         cured = time.monotonic()
         until(node.is_whole, 120)
         recoveries.append(time.monotonic() - cured)
         footprints += [node.footprint()] * (not early)
         print(f"{cured - began:5.0f} s  {fault.__name__:15} {lifecycles()} pods", flush=True)
     until(lambda: lifecycles() >= PODS, 400)
+    calm.set()
+    until(lambda: crashes or calm_fates.total() >= CALM_PODS, 400)
     over.set()
     for thread in threads:
         thread.join()
@@ -235,7 +246,10 @@ def test_soak(node):
         f"capacity was back in {statistics.median(recoveries):.1f} s, at most {max(recoveries):.1f}"
     )
     print(f"MiB, threads and descriptors went from {first} to {last}")
-    print({text: logs.count(text) for text in ("cannot write the ledger", "did not return")})
+    print(f"{node.unfelt} more faults went unfelt; afterwards: {dict(calm_fates)}")
+    assert len(watched) > lifecycles() / 2, "the judge is blind"
+    assert all(faults.values())
+    assert {fate for fate in calm_fates if "rejected" in fate} <= {"rejected: has not stopped"}
     assert (crashes, shared, [one for one in events if one["live"]]) == ([], [], [])
     assert made <= released
     assert [fate for fate in fates if "{" in fate] == []
