@@ -64,7 +64,7 @@ manifest:
 		> deploy/devplug.yaml
 
 schema: $(READY)
-	$(BIN)/python -m tools.schema > docs/config.schema.json
+	$(BIN)/python -m tools.schema
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,15 @@
 ---
+# Source: devplug/templates/rights.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: "devplug"
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: devplug
+    app.kubernetes.io/instance: "devplug"
+
+---
 # Source: devplug/templates/config.yaml
 apiVersion: v1
 kind: ConfigMap
@@ -34,14 +45,14 @@ spec:
     matchLabels:
       app.kubernetes.io/name: devplug
       app.kubernetes.io/instance: "devplug"
-  updateStrategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}  # the new pod is up before the old one ends
+  updateStrategy: {"rollingUpdate":{"maxSurge":1,"maxUnavailable":0},"type":"RollingUpdate"}
   template:
     metadata:
       labels:
+        app.kubernetes.io/instance: devplug
         app.kubernetes.io/name: devplug
-        app.kubernetes.io/instance: "devplug"
     spec:
+      serviceAccountName: "devplug"
       automountServiceAccountToken: false
       priorityClassName: "system-node-critical"
       nodeSelector: {"kubernetes.io/os":"linux"}
@@ -73,11 +84,16 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /etc/devplug, readOnly: true}
-            - {name: host-0, mountPath: "/dev", readOnly: false}
-            - {name: host-1, mountPath: "/sys/fs/cgroup", readOnly: true}
-            - {name: host-2, mountPath: "/var/lib/kubelet/device-plugins", readOnly: false}
+            - name: host-0
+              mountPath: "/dev"
+            - name: host-1
+              mountPath: "/sys/fs/cgroup"
+              readOnly: true
+              recursiveReadOnly: IfPossible
+            - name: host-2
+              mountPath: "/var/lib/kubelet/device-plugins"
       volumes:
         - {name: config, configMap: {name: "devplug"}}
         - {name: host-0, hostPath: {path: "/dev"}}
         - {name: host-1, hostPath: {path: "/sys/fs/cgroup"}}
-        - {name: host-2, hostPath: {path: "/var/lib/kubelet/device-plugins"}}
+        - {name: host-2, hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}}

@@ -3,11 +3,11 @@
 Commands that need a cluster or Docker are only parsed here. tests/e2e runs the same examples.
 """
 
+import importlib
 import json
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 
 import jsonschema
@@ -109,9 +109,10 @@ def test_configs_load_and_fit_the_schema(text, caplog):
     jsonschema.validate(yaml.safe_load(text), SCHEMA)
 
 
-def test_the_schema_is_current_and_finds_mistakes():
-    made = subprocess.check_output([sys.executable, "-m", "tools.schema"], cwd=REPOSITORY)
-    assert json.loads(made) == SCHEMA, "run make schema"
+def test_the_schema_is_current_and_finds_mistakes(monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY)
+    made = importlib.import_module("tools.schema").files(REPOSITORY)
+    assert {path: path.read_text() for path in made} == made, "run make schema"
     for wrong in (
         {"nvidia": {"migStrategy": "mixed"}},
         {"generic": {}},

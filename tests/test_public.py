@@ -79,7 +79,11 @@ def surface():
             *flags(main, "devplug"),
             *go_flags(),
             *keys(schema("docs/config.schema.json"), "config"),
-            *keys(schema("deploy/chart/values.schema.json"), "values"),
+            *(
+                key
+                for key in keys(schema("deploy/chart/values.schema.json"), "values")
+                if not key.startswith("values.config.")
+            ),
             *(f"GET {route}" for route in Pages.public.fget(Pages.__new__(Pages))),
         }
     )

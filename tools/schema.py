@@ -1,8 +1,10 @@
-"""Prints the config's JSON Schema, from the drivers' own dataclasses. See `make schema`."""
+"""Writes the config's JSON Schema, from the drivers' own dataclasses. See `make schema`."""
 
 import dataclasses
 import json
+import re
 import types
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from devplug.config.schema import fields_of
@@ -17,6 +19,25 @@ Schema = dict[str, Any]
 _SCALARS = {str: ["string", "number"], int: "integer", float: "number", bool: "boolean"}
 _SPELLINGS = {"deviceIdStrategy": "deviceIDStrategy", "nvidiaCtkPath": "nvidiaCTKPath"}
 _SPELLINGS |= {"useNodeFeatureApi": "useNodeFeatureAPI"}
+
+
+def files(repository: Path) -> dict[Path, str]:
+    """The one for editors, and the chart's, whose other lines are written by hand."""
+    chart = repository / "deploy/chart/values.schema.json"
+    line = f'    "config": {json.dumps(_for_helm(config_schema()))},'
+    return {
+        repository / "docs/config.schema.json": json.dumps(config_schema(), indent=1) + "\n",
+        chart: re.sub(r'(?m)^    "config": .*', lambda _: line, chart.read_text()),
+    }
+
+
+def _for_helm(schema: Schema) -> Schema:
+    """Helm reads an unquoted ID such as 0403 as a number and changes it, so it must be quoted."""
+    sections = schema["properties"]
+    for name in ("generic", "sriov"):
+        text = json.dumps(sections[name]).replace(json.dumps(_SCALARS[str]), '"string"')
+        sections[name] = json.loads(text)
+    return {"type": "object", "properties": sections, "additionalProperties": {"type": "object"}}
 
 
 def config_schema() -> Schema:
@@ -68,4 +89,5 @@ def _loose(key: str) -> Schema | None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(config_schema(), indent=1))
+    for path, content in files(Path.cwd()).items():
+        path.write_text(content)

@@ -26,6 +26,10 @@ podMonitor:
   enabled: false
   labels: {}
 
+# Empty means one node at a time, with the new pod first where the two can serve side by side.
+updateStrategy: {}
+podLabels: {}
+podAnnotations: {}
 priorityClassName: system-node-critical
 resources:
   requests: {cpu: 50m, memory: 64Mi}

@@ -15,6 +15,10 @@ from machines import EXAMPLES, REPOSITORY
 CHART, FUSE = REPOSITORY / "deploy/chart", "example.com/fuse"
 VALUES = yaml.safe_load((EXAMPLES / "values.yaml").read_text())
 SYSTEM = "--namespace=kube-system"
+# The node has no Services, so the API server is reached on the host's loopback.
+SERVER = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
+DRA = {"target": "dra", "hostNetwork": True}
+DRA["extraEnv"] = [{"name": name, "value": value} for name, value in SERVER.items()]
 
 
 def helm(*arguments, values=None, check=True):
@@ -72,12 +76,28 @@ def test_install_change_the_config_and_roll_under_a_pod(install, mknod):
     assert (holder.run("head -c 1 /dev/fuse | wc -c"), holder.restarts) == ("1", 0)
 
 
+def test_an_upgrade_changes_the_target_either_way(install, mknod):
+    mknod("/dev/fuse")
+    values = VALUES | {"image": devplug_image()}
+    install(values)
+    install(values | DRA)
+    assert "fuse.example.com" in kubectl("get", "resourceslices")
+    install(values)
+    assert Pod("back", {FUSE: 1}).reach("Running").run("ls /dev/fuse") == "/dev/fuse"
+
+
+@pytest.mark.parametrize(
+    ("values", "surge"),
+    [(VALUES, 1), (VALUES | {"target": "dra"}, 0), ({"config": {"clocks": {}}}, 0)],
+)
+def test_a_pod_that_could_only_stand_by_does_not_pass_for_a_good_upgrade(values, surge):
+    strategy = rendered(**values)["DaemonSet"]["spec"]["updateStrategy"]
+    assert strategy["rollingUpdate"] == {"maxSurge": surge, "maxUnavailable": 1 - surge}
+
+
 def test_a_third_party_s_image_on_dra_with_the_pod_s_own_account(install, mknod):
     mknod("/dev/ptp0")
-    # The node has no Services, so the API server is reached on the host's loopback.
-    server = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
-    values = {"hostNetwork": True, "extraEnv": [{"name": k, "value": v} for k, v in server.items()]}
-    values |= {"target": "dra", "config": {"clocks": {}}, "deviceClasses": ["clock.example.com"]}
+    values = DRA | {"config": {"clocks": {}}, "deviceClasses": ["clock.example.com"]}
     install(values | {"image": packaged_image()})
     claim("clock", ask("clock", "clock.example.com"))
     assert pod_with("timer", "clock").reach("Running").run("echo /dev/ptp*") == "/dev/ptp0"
@@ -138,15 +158,22 @@ def test_only_the_rights_and_mounts_that_are_needed(values, paths, rights, privi
     spec = objects["DaemonSet"]["spec"]["template"]["spec"]
     mounted = [one["hostPath"]["path"].split("/")[-1] for one in spec["volumes"][1:]]
     assert sorted(mounted) == sorted(["device-plugins", *paths.split()])
-    assert objects.get("ClusterRole", {}).get("rules") == (rights and documented_rights(rights))
+    wide, narrow = (objects.get(kind, {}).get("rules", []) for kind in ("ClusterRole", "Role"))
+    assert wide + narrow == (documented_rights(rights) if rights else [])
+    assert ("configmaps" in str(wide), spec["automountServiceAccountToken"]) == (False, bool(wide))
     assert spec["containers"][0]["securityContext"].get("privileged", False) == privileged
 
 
 def test_bad_values_are_refused_and_the_monitor_finds_the_port():
+    unquoted = {"resourceName": "nic", "selectors": {"vendors": [8086]}}
     for values, message in (
         ({"target": "docker"}, "target"),
         ({"confg": {}}, "confg"),
         ({"port": 1}, "config is empty"),
+        (VALUES | {"deviceClasses": ["a.b"]}, "set target: dra"),
+        (json.loads(json.dumps(VALUES).replace("count", "cuont")), "cuont"),
+        ({"config": {"nvidia": {"flags": {"migstrategy": "mixed"}}}}, "migstrategy"),
+        ({"config": {"sriov": {"resourceList": [unquoted]}}}, "vendors"),
     ):
         assert (
             message

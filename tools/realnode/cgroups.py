@@ -1,4 +1,4 @@
-"""Give the node its own cgroups as near the caller's as can be, so that its limits still hold."""
+"""Give the node its own cgroups: below the caller's with v1, and beside it with v2."""
 
 import contextlib
 import os

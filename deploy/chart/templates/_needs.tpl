@@ -3,20 +3,28 @@ app.kubernetes.io/name: devplug
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* What the chosen drivers and target need: host paths (each ro, rw, made or file), rules and privileges. */}}
+{{/* What the chosen drivers and target need: host paths (each ro, rw, made, file or dir), rules and privileges. */}}
 {{- define "devplug.needs" -}}
 {{- $config := .Values.config }}
 {{- $kubelet := .Values.kubeletDir | clean }}
 {{- $dra := eq .Values.target "dra" }}
 {{- $others := omit $config "generic" "sriov" "nvidia" "ascend" }}
-{{- $paths := dict (print $kubelet "/device-plugins") "rw" "/sys/fs/cgroup" "ro" }}
+{{- $paths := dict (print $kubelet "/device-plugins") "dir" "/sys/fs/cgroup" "ro" }}
+{{- $ledger := or $dra (not (empty $others)) (hasKey $config "ascend") }}
 {{- $rules := list }}
+{{- $systemRules := list }}
 {{- if not $config }}
   {{- fail "config is empty; give it a section such as generic, or nvidia: {}" }}
 {{- end }}
-{{- if or $dra $others (hasKey $config "ascend") }}
+{{- if and .Values.deviceClasses (not $dra) }}
+  {{- fail "deviceClasses have no effect on the kubelet target; remove them, or set target: dra" }}
+{{- end }}
+{{- if contains "watcher" (toJson .Values.extraArgs) }}
+  {{- $_ := set $paths (print $kubelet "/plugins_registry") "dir" }}
+{{- end }}
+{{- if $ledger }}
   {{- $_ := set $paths "/var/lib/devplug" "made" }}
-  {{- $_ := set $paths (print $kubelet (ternary "/plugins_registry" "/pod-resources" $dra)) "rw" }}
+  {{- $_ := set $paths (print $kubelet (ternary "/plugins_registry" "/pod-resources" $dra)) "dir" }}
 {{- end }}
 {{- if $dra }}
   {{- $_ := set $paths "/var/run/cdi" "made" }}
@@ -53,7 +61,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
   {{- if not (or $dra $ascend.fdFlag) }}
     {{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "pods") "verbs" (list "list" "watch" "patch")) }}
     {{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "nodes") "verbs" (list "get" "patch")) }}
-    {{- $rules = append $rules (dict "apiGroups" (list "") "resources" (list "configmaps") "verbs" (list "list" "watch" "create" "update")) }}
+    {{- $systemRules = append $systemRules (dict "apiGroups" (list "") "resources" (list "configmaps") "verbs" (list "list" "watch" "create" "update")) }}
   {{- end }}
 {{- end }}
 {{- range .Values.hostPaths }}
@@ -61,7 +69,20 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 {{- $mig := ne (dig "flags" "migStrategy" "none" ($config.nvidia | default dict)) "none" }}
 {{- $privileged := or $mig (hasKey $config "sriov") (hasKey $config "ascend") }}
-{{- toJson (dict "paths" $paths "rules" $rules "mig" $mig
+{{- toJson (dict "paths" $paths "rules" $rules "systemRules" $systemRules "ledger" $ledger "mig" $mig
     "privileged" (ternary .Values.privileged $privileged (kindIs "bool" .Values.privileged))
     "hostNetwork" (ternary .Values.hostNetwork (hasKey $config "sriov") (kindIs "bool" .Values.hostNetwork))) }}
+{{- end }}
+
+{{/*
+The new pod starts first only where it can serve beside the old one, and so prove itself. It cannot if it
+needs the old one's port, ledger or target; a broken one would then be rolled onto every node.
+*/}}
+{{- define "devplug.updateStrategy" -}}
+{{- $needs := include "devplug.needs" . | fromJson }}
+{{- $present := lookup "apps/v1" "DaemonSet" .Release.Namespace .Release.Name }}
+{{- $leavesDra := contains "--target=dra" (toJson (dig "spec" "template" dict $present)) }}
+{{- $surge := ternary 0 1 (or $needs.hostNetwork $needs.ledger $leavesDra) }}
+{{- $usual := dict "type" "RollingUpdate" "rollingUpdate" (dict "maxSurge" $surge "maxUnavailable" (sub 1 $surge)) }}
+{{- .Values.updateStrategy | default $usual | toJson }}
 {{- end }}

@@ -8,21 +8,16 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "devplug.labels" . | nindent 6 }}
-  updateStrategy:
-    {{- if $needs.hostNetwork }}
-    rollingUpdate: {maxUnavailable: 1}  # two pods could not share the port
-    {{- else }}
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}  # the new pod is up before the old one ends
-    {{- end }}
+  updateStrategy: {{ include "devplug.updateStrategy" . }}
   template:
     metadata:
-      labels: {{- include "devplug.labels" . | nindent 8 }}
-    spec:
-      {{- if $needs.rules }}
-      serviceAccountName: {{ .Release.Name | quote }}
-      {{- else }}
-      automountServiceAccountToken: false
+      labels: {{- merge (include "devplug.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
       {{- end }}
+    spec:
+      serviceAccountName: {{ .Release.Name | quote }}
+      automountServiceAccountToken: {{ not (empty $needs.rules) }}
       {{- if $needs.hostNetwork }}
       hostNetwork: true
       {{- end }}
@@ -73,11 +68,18 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/devplug, readOnly: true}
             {{- range $index, $path := keys $needs.paths | sortAlpha }}
-            - {name: host-{{ $index }}, mountPath: {{ quote $path }}, readOnly: {{ eq (get $needs.paths $path) "ro" }}}
+            - name: host-{{ $index }}
+              mountPath: {{ quote $path }}
+              {{- if eq (get $needs.paths $path) "ro" }}
+              readOnly: true
+              {{- if semverCompare ">=1.31-0" $.Capabilities.KubeVersion.Version }}
+              recursiveReadOnly: IfPossible
+              {{- end }}
+              {{- end }}
             {{- end }}
       volumes:
         - {name: config, configMap: {name: {{ .Release.Name | quote }}}}
         {{- range $index, $path := keys $needs.paths | sortAlpha }}
-        {{- $type := get (dict "made" "DirectoryOrCreate" "file" "File") (get $needs.paths $path) }}
+        {{- $type := get (dict "made" "DirectoryOrCreate" "file" "File" "dir" "Directory") (get $needs.paths $path) }}
         - {name: host-{{ $index }}, hostPath: {path: {{ quote $path }}{{ with $type }}, type: {{ . }}{{ end }}}}
         {{- end }}

@@ -1,24 +1,28 @@
-{{- with (include "devplug.needs" . | fromJson).rules }}
-{{- $role := printf "%s-%s" $.Release.Namespace $.Release.Name | quote }}
+{{- $needs := include "devplug.needs" . | fromJson }}
+{{- $role := printf "%s-%s" .Release.Namespace .Release.Name | quote }}
+{{- /* Even without rights: a DaemonSet keeps naming an account that an upgrade leaves out. */}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ $.Release.Name | quote }}
-  namespace: {{ $.Release.Namespace | quote }}
-  labels: {{- include "devplug.labels" $ | nindent 4 }}
+  name: {{ .Release.Name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "devplug.labels" . | nindent 4 }}
+{{- range $kind, $rules := dict "ClusterRole" $needs.rules "Role" $needs.systemRules }}
+{{- range ternary list (list $kind (print $kind "Binding")) (empty $rules) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ . }}
 metadata:
   name: {{ $role }}
+  {{- if eq $kind "Role" }}
+  namespace: kube-system
+  {{- end }}
   labels: {{- include "devplug.labels" $ | nindent 4 }}
-rules: {{- toYaml . | nindent 2 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ $role }}
-  labels: {{- include "devplug.labels" $ | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $role }}}
+{{- if eq . $kind }}
+rules: {{- toYaml $rules | nindent 2 }}
+{{- else }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $role }}}
 subjects: [{kind: ServiceAccount, name: {{ $.Release.Name | quote }}, namespace: {{ $.Release.Namespace | quote }}}]
+{{- end }}
+{{- end }}
 {{- end }}
