@@ -31,7 +31,7 @@ CAUSES = (
     *("has no device", "Unavailable", "unavailable", "unhealthy devices", "no healthy devices"),
     *("didn't have enough resource", "unregistered device", "connection is closing"),
     *("is still in an earlier", "wrote no checkpoint"),
-    *("has lost track", "shim task: context canceled"),  # the kubelet died amid admission or start
+    *("has lost track", "context canceled: unknown"),  # the kubelet died amid admission or start
 )
 POD_PATH, PLUGIN_DIR = "/api/v1/namespaces/default/pods", Path("/var/lib/kubelet/device-plugins")
 
