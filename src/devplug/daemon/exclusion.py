@@ -105,8 +105,10 @@ class Exclusion:
         from devplug.targets.kubelet.checkpoint import read_entries
 
         for entry in read_entries(self._settings.kubelet.checkpoint) or ():
+            if entry.resource != resource:
+                continue
             cgroup = PodCgroup(self._settings.root, entry.pod)
-            if entry.resource == resource and (cgroup.exists() or not cgroup.in_sight()):
+            if cgroup.exists() or not cgroup.in_sight():
                 cure = "" if cgroup.in_sight() else ", and mount /sys/fs/cgroup to let that be seen"
                 return f"the pod {entry.pod} has it from a device plugin; end that pod{cure}"
         return ""

@@ -10,11 +10,11 @@ _TIERS = "burstable", "besteffort"
 class PodCgroup:
     def __init__(self, root: Path, uid: str) -> None:
         hierarchies = root / "sys/fs/cgroup", root / "sys/fs/cgroup/pids"  # cgroup v2 and v1
-        roots = [one / name for one in hierarchies for name in ("kubepods", "kubepods.slice")]
-        self._usual = roots
+        self._usual = [one / name for one in hierarchies for name in ("kubepods", "kubepods.slice")]
+        roots = list(self._usual)
         if not self.in_sight():
-            roots = roots + [pods for one in hierarchies for pods in _nested_roots(one)]
-        self._counters = _counters(roots, uid)
+            roots += (pods for one in hierarchies for pods in _nested_roots(one))
+        self._counters = [place / "pids.current" for pods in roots for place in _places(pods, uid)]
 
     def in_sight(self) -> bool:
         """Whether the pod's absence means anything. Nested cgroups may be another kubelet's."""
@@ -38,10 +38,6 @@ class PodCgroup:
         return False
 
 
-def _counters(roots: list[Path], uid: str) -> list[Path]:
-    return [place / "pids.current" for pods in roots for place in _places(pods, uid)]
-
-
 def _places(pods: Path, uid: str) -> Iterator[Path]:
     if pods.suffix == ".slice":  # the systemd driver
         unit = f"pod{uid.replace('-', '_')}.slice"
@@ -54,9 +50,14 @@ def _places(pods: Path, uid: str) -> Iterator[Path]:
 
 def _nested_roots(hierarchy: Path) -> list[Path]:
     """Those of kubelets with a cgroupRoot, as in kind."""
+    try:
+        with os.scandir(hierarchy) as entries:  # most are files, and it tells so without a stat
+            groups = [Path(one) for one in entries if one.is_dir()]
+    except OSError:
+        return []
     return [
         pods
-        for group in hierarchy.glob("*")
+        for group in groups
         for pods in (group / "kubepods", group / f"{group.stem}-kubepods.slice")
         if os.path.exists(pods / "pids.current")
     ]

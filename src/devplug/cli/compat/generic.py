@@ -19,7 +19,7 @@ from devplug.engine.core import Engine
 from devplug.engine.metrics import Labels, family
 from devplug.model.errors import BadInput, ConfigError, suggest
 from devplug.plugin import Plugin
-from devplug.targets.kubelet.checkpoint import load, read_entries
+from devplug.targets.kubelet.checkpoint import Stored, load
 
 log = logging.getLogger("devplug")
 
@@ -104,9 +104,9 @@ def _section(
 
 
 def _guess_domain(checkpoint: Path, names: list[str]) -> str:
-    stored = load(checkpoint)
-    held = {entry.resource for entry in read_entries(checkpoint) or ()}
-    domain = compat.domain_in_use(names, held, (stored and stored.RegisteredDevices) or ())
+    stored = load(checkpoint) or Stored(None)
+    held = {entry.ResourceName for entry in stored.PodDeviceEntries or ()}
+    domain = compat.domain_in_use(names, held, stored.RegisteredDevices or ())
     log.warning(
         "no domain is given, so resources are named %s/NAME; set --domain to the one that pods "
         "ask for, since the Go program's default was %s and is now %s",
