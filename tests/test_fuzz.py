@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from devplug import ConfigError, Refusal
 from devplug.cli.compat.go_flags import Flags
 from devplug.config.document import decode, decode_all
-from devplug.drivers.ascend import Ascend, device_info, fault_rules, orders, tenancies
+from devplug.drivers.ascend import Ascend, assignments, device_info, fault_rules, scheduler_choice
 from devplug.drivers.ascend.catalogue import Catalogue
 from devplug.drivers.ascend.chips import Chip, Vnpu
 from devplug.drivers.ascend.delivery import slow_node
@@ -124,13 +124,13 @@ def test_annotations(mode, choice, other, job):
     catalogue = Catalogue(Section(volcano_type=True, **mode), Names(), chips)
     quotas = {"aicoreQuota": other, "hbmQuota": "1", "policy": "elastic"}
     written = {f"huawei.com/scheduler.softShareDev.{key}": text for key, text in quotas.items()}
-    written |= {catalogue.scheduled: choice, tenancies.REAL: other}
+    written |= {catalogue.scheduled: choice, assignments.REAL: other}
     pod = Pod("u", "ns", "p", {"volcano.sh/job-name": job}, written, [], True, True)
-    assert {part.phy for part in tenancies._annotated(pod, ["t"], catalogue).parts} <= {0, 1}
+    assert {part.phy for part in assignments._annotated(pod, ["t"], catalogue).parts} <= {0, 1}
     with contextlib.suppress(Refusal):
-        order = orders.read(pod, catalogue)
-        assert {part.phy for part in order.parts} <= {0, 1}
-        assert not order.quota or "/" not in order.quota.job
+        choice = scheduler_choice.read(pod, catalogue)
+        assert {part.phy for part in choice.parts} <= {0, 1}
+        assert not choice.quota or "/" not in choice.quota.job
 
 
 RULE = {"EventId": ["A1"], "Times": 2, "TimeWindow": 5, "FaultHandling": "ManuallySeparateNPU"}

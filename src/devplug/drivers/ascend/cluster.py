@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from devplug import Context, Refusal
-from devplug.drivers.ascend.tenancies import remembered
+from devplug.drivers.ascend.assignments import remembered
 from devplug.kube.api import CONFIG_MAP, POD, Api, Object, node_name
 from devplug.kube.mirror import Mirror
 from devplug.kube.pods import Pod

@@ -21,13 +21,13 @@ from devplug import (
 )
 from devplug.drivers import refuse_params
 from devplug.drivers.ascend import (
+    assignments,
     delivery,
     device_info,
     fault_rules,
     hccs,
     names,
     pod_facts,
-    tenancies,
 )
 from devplug.drivers.ascend.catalogue import Catalogue, Part
 from devplug.drivers.ascend.chips import A3
@@ -35,14 +35,14 @@ from devplug.drivers.ascend.cluster import Cluster, data
 from devplug.drivers.ascend.dcmi import DcmiError
 from devplug.drivers.ascend.hardware import Hardware
 from devplug.drivers.ascend.health import Health
-from devplug.drivers.ascend.orders import MAX_PARTS
 from devplug.drivers.ascend.pools import pools
+from devplug.drivers.ascend.provisioning import Provisioner
 from devplug.drivers.ascend.publisher import Publisher
 from devplug.drivers.ascend.scheduled import Scheduled
+from devplug.drivers.ascend.scheduler_choice import MAX_PARTS
 from devplug.drivers.ascend.schema import Section
 from devplug.drivers.ascend.snapshot import Snapshot
 from devplug.drivers.ascend.soft_share import ShareFiles
-from devplug.drivers.ascend.workshop import Workshop
 from devplug.kube.api import ApiError
 
 _MAX_IDS = 800
@@ -70,14 +70,14 @@ class Ascend(Plugin):
             )
         self._hardware, self._names = Hardware(context.root), self._read_names()
         files = ShareFiles(context.root, config.soft_share_dev_config_dir)
-        self._workshop = Workshop(context, self._hardware, files)
+        self._provisioner = Provisioner(context, self._hardware, files)
         on_node = context.target == "kubelet" and not context.dry_run
         if on_node and (
             config.volcano_type or (os.environ.get("NODE_NAME") and not config.fd_flag)
         ):
             self._cluster = Cluster(context, slow_node=config.enable_slow_node)
             self._publisher = Publisher(context, self._cluster, self._health)
-            self._scheduled = Scheduled(context, self._cluster, self._workshop, self._look)
+            self._scheduled = Scheduled(context, self._cluster, self._provisioner, self._look)
             await self._cluster.open(self._publisher.run)
             with contextlib.suppress(ApiError, TimeoutError):  # the publisher will report it
                 await asyncio.wait_for(self._publisher.read_node(), context.hook_timeout / 10)
@@ -143,7 +143,7 @@ class Ascend(Plugin):
 
     def release(self, allocation: Allocation) -> None:
         if allocation.memo:
-            self._workshop.dismantle(allocation)
+            self._provisioner.deprovision(allocation)
         if self._scheduled:
             self._scheduled.undo_mark(allocation)
         self.context.refresh()
@@ -177,7 +177,7 @@ class Ascend(Plugin):
             in_use = (
                 context.in_use().get(catalogue.scheduled, set()) if catalogue.scheduled else set()
             )
-            held = tenancies.current(context.allocations(), catalogue, pods, in_use)
+            held = assignments.current(context.allocations(), catalogue, pods, in_use)
             now = Snapshot(catalogue, {}, held, pods, bool(cluster and cluster.pods.synced))
             if cluster and cluster.device_info.synced:
                 listed = device_info.in_quarantine(data(cluster.device_info), catalogue)
@@ -188,16 +188,20 @@ class Ascend(Plugin):
 
     def _adopt(self, now: Snapshot) -> None:
         """The pod's annotations will be gone by the time of the release."""
-        for tenancy in now.held:
-            allocation = tenancy.allocation
-            if allocation and not allocation.memo and tenancy.resource == now.catalogue.scheduled:
+        for assignment in now.held:
+            allocation = assignment.allocation
+            if (
+                allocation
+                and not allocation.memo
+                and assignment.resource == now.catalogue.scheduled
+            ):
                 with contextlib.suppress(LookupError):  # released meanwhile
-                    self.context.remember(allocation, **tenancy.memo)
+                    self.context.remember(allocation, **assignment.memo)
 
     def _mend(self, now: Snapshot) -> Snapshot:
         """A reboot or npu-smi may have taken a live pod's vNPU."""
         try:
-            mended = self._workshop.restore_vnpus(now)
+            mended = self._provisioner.restore_vnpus(now)
         except Refusal as error:
             self.context.report("vNPUs", str(error))
             return now
@@ -212,10 +216,10 @@ class Ascend(Plugin):
             except DcmiError as error:
                 if self._config.use_single_die_mode or not error.lacking:
                     raise
-        for tenancy in now.held:
+        for assignment in now.held:
             try:
-                if now.is_live(tenancy):
-                    self._workshop.write_files(tenancy)
+                if now.is_live(assignment):
+                    self._provisioner.write_files(assignment)
             except (OSError, LookupError, Refusal) as error:
                 self.context.report("files", f"cannot restore a pod's quota files: {error!r}")
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from devplug.drivers.ascend import orders
+from devplug.drivers.ascend import scheduler_choice
+from devplug.drivers.ascend.assignments import REAL, TOKENS, Assignment
 from devplug.drivers.ascend.catalogue import Catalogue, Part
 from devplug.drivers.ascend.snapshot import Snapshot
-from devplug.drivers.ascend.tenancies import REAL, TOKENS, Tenancy
 from devplug.drivers.go_json import go_json
 from devplug.kube.pods import Pod
 from devplug.kube.volcano import MARK, PREDICATE_TIME
@@ -13,19 +13,25 @@ from devplug.kube.volcano import MARK, PREDICATE_TIME
 
 def owed(now: Snapshot, node_ip: str, *, inference: bool) -> Iterator[tuple[Pod, dict[str, str]]]:
     """For each pod whose containers have all been served, the annotations that it lacks."""
-    by_pod: dict[str, list[Tenancy]] = {}
-    for tenancy in now.held:
-        if tenancy.allocation and tenancy.allocation.owner:
-            by_pod.setdefault(tenancy.pod, []).append(tenancy)
+    by_pod: dict[str, list[Assignment]] = {}
+    for assignment in now.held:
+        if assignment.allocation and assignment.allocation.owner:
+            by_pod.setdefault(assignment.pod, []).append(assignment)
     sources = (now.pods.get(one.source) for one in now.held if one.source not in by_pod)
-    owing = any(pod and pod.waiting for pod in sources)  # it will need the order that it traded for
+    owing = any(
+        pod and pod.waiting for pod in sources
+    )  # it will need the choice that it traded for
     for uid, held in by_pod.items():
         pod = now.pods.get(uid)
         if pod and pod.live and len(held) >= len(pod.askers(held[0].resource)):
             wanted = _annotations(pod, held, now.catalogue, node_ip, inference)
             traded = held[-1].source != uid
-            if traded and not owing and not orders.reads_own_annotation(pod, now.catalogue):
-                wanted |= held[-1].order  # the scheduler counts vNPUs and quotas from these
+            if (
+                traded
+                and not owing
+                and not scheduler_choice.reads_own_annotation(pod, now.catalogue)
+            ):
+                wanted |= held[-1].choice  # the scheduler counts vNPUs and quotas from these
             if lacking := dict(wanted.items() - pod.annotations.items()):
                 yield pod, lacking
 
@@ -41,15 +47,17 @@ def mismatches(now: Snapshot) -> Iterator[str]:
             and REAL not in pod.annotations
         ):
             yield f"the vNPU of {pod} cannot be told from others, which blocks its chip"
-    for tenancy in now.held:
-        if tenancy.source not in ("", tenancy.pod) and (taker := now.pods.get(tenancy.pod)):
-            other = now.pods.get(tenancy.source, "another pod")
+    for assignment in now.held:
+        if assignment.source not in ("", assignment.pod) and (
+            taker := now.pods.get(assignment.pod)
+        ):
+            other = now.pods.get(assignment.source, "another pod")
             if taker.live:
                 yield f"{taker} has the devices that Volcano chose for {other}"
 
 
 def _annotations(
-    pod: Pod, held: Sequence[Tenancy], catalogue: Catalogue, node_ip: str, inference: bool
+    pod: Pod, held: Sequence[Assignment], catalogue: Catalogue, node_ip: str, inference: bool
 ) -> dict[str, str]:
     first = catalogue.first
     known = {part for one in held for part in one.parts if part.phy in catalogue.chips}

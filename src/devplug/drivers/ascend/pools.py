@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from devplug import Device, Edits, Pool
+from devplug.drivers.ascend.assignments import Assignment
 from devplug.drivers.ascend.catalogue import Catalogue, Part
 from devplug.drivers.ascend.delivery import own_node
 from devplug.drivers.ascend.health import Verdict
-from devplug.drivers.ascend.tenancies import Tenancy
 from devplug.linux.pci import PCIE_ROOT
 
 
 def pools(
-    catalogue: Catalogue, verdicts: Mapping[int, Verdict], held: Sequence[Tenancy]
+    catalogue: Catalogue, verdicts: Mapping[int, Verdict], held: Sequence[Assignment]
 ) -> Iterator[Pool]:
     for resource, offered in catalogue.offered.items():
         if resource == catalogue.scheduled:
@@ -57,14 +57,14 @@ def _device(
 
 
 def _token_troubles(
-    catalogue: Catalogue, verdicts: Mapping[int, Verdict], held: Sequence[Tenancy]
+    catalogue: Catalogue, verdicts: Mapping[int, Verdict], held: Sequence[Assignment]
 ) -> dict[str, str]:
     """Held tokens follow their chips. Free ones stand for what is left, in order."""
     offered = catalogue.offered[catalogue.scheduled]
     left = Counter(offered.values())
     chips: dict[str, int] = {}
-    for tenancy in reversed(held):  # of two that name one chip, the earlier pod has gone
-        for part, tokens in tenancy.parts.items():
+    for assignment in reversed(held):  # of two that name one chip, the earlier pod has gone
+        for part, tokens in assignment.parts.items():
             whole = part._replace(vdev=None)
             for token in tokens:
                 if left[whole] and token in offered and token not in chips:

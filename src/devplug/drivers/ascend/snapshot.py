@@ -3,20 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from devplug.drivers.ascend.assignments import Assignment
 from devplug.drivers.ascend.catalogue import Catalogue
 from devplug.drivers.ascend.health import Verdict
-from devplug.drivers.ascend.tenancies import Tenancy
 from devplug.kube.pods import Pod
 
 
 class Snapshot(NamedTuple):
     catalogue: Catalogue
     verdicts: Mapping[int, Verdict]  # by physical ID
-    held: Sequence[Tenancy]  # oldest first
+    held: Sequence[Assignment]  # oldest first
     pods: Mapping[str, Pod]  # by UID
     pods_known: bool
 
-    def is_live(self, tenancy: Tenancy) -> bool:
+    def is_live(self, assignment: Assignment) -> bool:
         """In doubt, it is."""
-        pod = self.pods.get(tenancy.pod)
-        return pod.live if pod else not (self.pods_known and tenancy.pod)
+        pod = self.pods.get(assignment.pod)
+        return pod.live if pod else not (self.pods_known and assignment.pod)

@@ -8,7 +8,7 @@ from pathlib import Path
 from devplug import Edits, Mount, Refusal
 from devplug.drivers.ascend.catalogue import number
 from devplug.drivers.ascend.chips import Chip
-from devplug.drivers.ascend.orders import Quota
+from devplug.drivers.ascend.scheduler_choice import Quota
 from devplug.linux.files import publish
 
 _JOBS = "/etc/enpu"
@@ -24,7 +24,7 @@ class ShareFiles:
         return max((vid for vid in vids if vid is not None), default=-1) + 1
 
     def write(self, chip: Chip, quota: Quota, vid: int) -> Edits:
-        """Bears repeating, also under running tenants."""
+        """Bears repeating, also under running containers."""
         if not chip.die_id:
             raise Refusal(f"the driver gives no die ID for chip {chip.phy}, which soft share needs")
         directory, shared = _directory(chip.phy, quota, vid), f"{self._shared}/{chip.phy}"

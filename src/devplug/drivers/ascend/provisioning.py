@@ -1,4 +1,4 @@
-"""Makes and unmakes what a tenancy needs: a vNPU, or a quota's files.
+"""Makes and unmakes what an assignment needs: a vNPU, or a quota's files.
 
 Each step is in the memo before it is taken, so whatever a crash leaves can be undone.
 """
@@ -8,15 +8,15 @@ import threading
 from dataclasses import replace
 
 from devplug import Allocation, Context, Edits, Refusal
+from devplug.drivers.ascend.assignments import Assignment, remembered
 from devplug.drivers.ascend.catalogue import Part
 from devplug.drivers.ascend.dcmi import DcmiError
 from devplug.drivers.ascend.hardware import Hardware
 from devplug.drivers.ascend.snapshot import Snapshot
 from devplug.drivers.ascend.soft_share import ShareFiles
-from devplug.drivers.ascend.tenancies import Tenancy, remembered
 
 
-class Workshop:
+class Provisioner:
     def __init__(self, context: Context, hardware: Hardware, files: ShareFiles) -> None:
         self._context, self.hardware, self._files = context, hardware, files
         self._lock = threading.Lock()  # a discovery must not restore what a release destroys
@@ -37,46 +37,48 @@ class Workshop:
     def restore_vnpus(self, now: Snapshot) -> bool:
         """Make live pods' missing vNPUs again, or their IDs would go to other pods."""
         missing = {
-            part: tenancy
-            for tenancy in now.held
-            if tenancy.template and now.pods_known and now.is_live(tenancy)
-            for part in tenancy.parts
+            part: assignment
+            for assignment in now.held
+            if assignment.template and now.pods_known and now.is_live(assignment)
+            for part in assignment.parts
             if part.phy in now.catalogue.chips and not now.catalogue.chips[part.phy].vnpu(part.vdev)
         }
-        for part, tenancy in missing.items():
+        for part, assignment in missing.items():
             with self._lock:
                 chip = self.hardware.repartitioned(part.phy)
                 held = any(part in remembered(one).parts for one in self._context.allocations())
                 if held and part.vdev is not None and not chip.vnpu(part.vdev):
                     try:
-                        self.hardware.dcmi.create_vnpu(chip.address, tenancy.template, part.vdev)
+                        self.hardware.dcmi.create_vnpu(chip.address, assignment.template, part.vdev)
                     except DcmiError as error:
                         raise Refusal(
-                            f"the vNPU {part.vdev} of {now.pods.get(tenancy.pod)} has vanished, "
+                            f"the vNPU {part.vdev} of {now.pods.get(assignment.pod)} has vanished, "
                             f"and cannot be made again: {error}; delete that pod"
                         ) from None
                     self.hardware.repartitioned(part.phy)
         return bool(missing)
 
-    def equip(self, allocation: Allocation, tenancy: Tenancy) -> Edits:
-        """Record the tenancy, and write its files."""
-        if tenancy.quota and tenancy.vid is None:
-            tenancy = replace(tenancy, vid=self._files.next_vid(next(iter(tenancy.parts)).phy))
-        self._context.remember(allocation, **tenancy.memo, making=None)
-        return self.write_files(tenancy)
+    def provision(self, allocation: Allocation, assignment: Assignment) -> Edits:
+        """Record the assignment, and write its files."""
+        if assignment.quota and assignment.vid is None:
+            assignment = replace(
+                assignment, vid=self._files.next_vid(next(iter(assignment.parts)).phy)
+            )
+        self._context.remember(allocation, **assignment.memo, making=None)
+        return self.write_files(assignment)
 
-    def write_files(self, tenancy: Tenancy) -> Edits:
-        if not (tenancy.quota and tenancy.parts and tenancy.vid is not None):
+    def write_files(self, assignment: Assignment) -> Edits:
+        if not (assignment.quota and assignment.parts and assignment.vid is not None):
             return Edits()
-        chip = self.hardware.chips[next(iter(tenancy.parts)).phy]
-        return self._files.write(chip, tenancy.quota, tenancy.vid)
+        chip = self.hardware.chips[next(iter(assignment.parts)).phy]
+        return self._files.write(chip, assignment.quota, assignment.vid)
 
-    def dismantle(self, allocation: Allocation) -> None:
+    def deprovision(self, allocation: Allocation) -> None:
         """Spares what another allocation names too: an init container's, or an ID used again."""
         with self._lock:
-            self._dismantle(allocation)
+            self._deprovision(allocation)
 
-    def _dismantle(self, allocation: Allocation) -> None:
+    def _deprovision(self, allocation: Allocation) -> None:
         own, memo = remembered(allocation), allocation.memo
         others = [remembered(one) for one in self._context.allocations() if one.id != allocation.id]
         vnpus = {part for part in own.parts if part.vdev is not None}

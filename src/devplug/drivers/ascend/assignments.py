@@ -9,21 +9,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from devplug import Allocation, Refusal
-from devplug.drivers.ascend import orders
+from devplug.drivers.ascend import scheduler_choice
 from devplug.drivers.ascend.catalogue import Catalogue, Part
-from devplug.drivers.ascend.orders import Quota
+from devplug.drivers.ascend.scheduler_choice import Quota
 from devplug.kube.pods import Pod
 
 REAL, TOKENS = "huawei.com/AscendReal", "huawei.com/kltDev"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tenancy:
+class Assignment:
     resource: str
     parts: Mapping[Part, Sequence[str]]  # with the tokens that stand for each
     pod: str = ""  # the owner's UID; until that is known, the guess
     source: str = ""  # the UID of the pod whose annotation named the parts
-    order: Mapping[str, str] = field(default_factory=dict)  # that pod's annotations, as they were
+    choice: Mapping[str, str] = field(default_factory=dict)  # that pod's annotations, as they were
     template: str = ""
     quota: Quota | None = None
     vid: int | None = None  # names the quota's directory
@@ -38,21 +38,21 @@ class Tenancy:
         return {
             "parts": list(self.parts.items()),
             "source": self.source,
-            "order": dict(self.order),
+            "order": dict(self.choice),  # the key that ledgers already hold
             "template": self.template,
             "quota": self.quota,
             "vid": self.vid,
         }
 
 
-def remembered(allocation: Allocation) -> Tenancy:
+def remembered(allocation: Allocation) -> Assignment:
     memo, owner = allocation.memo, allocation.owner
-    return Tenancy(
+    return Assignment(
         resource=allocation.resource,
         parts={Part(*part): tokens for part, tokens in memo.get("parts", ())},
         pod=owner.id if owner else memo.get("guess", ""),
         source=memo.get("source", ""),
-        order=memo.get("order", {}),
+        choice=memo.get("order", {}),
         template=memo.get("template", ""),
         quota=Quota(*memo["quota"]) if memo.get("quota") else None,
         vid=memo.get("vid"),
@@ -71,7 +71,7 @@ def current(
     catalogue: Catalogue,
     pods: Mapping[str, Pod],
     in_use: Set[str] = frozenset(),
-) -> list[Tenancy]:
+) -> list[Assignment]:
     """Oldest first. `in_use` has the scheduled tokens that the kubelet has given out."""
     held = [_resolve(one, allocations, catalogue, pods) for one in allocations]
     return [*_not_yet_adopted(allocations, catalogue, pods, in_use), *filter(None, held)]
@@ -82,16 +82,20 @@ def _resolve(
     everyone: Sequence[Allocation],
     catalogue: Catalogue,
     pods: Mapping[str, Pod],
-) -> Tenancy | None:
-    tenancy = remembered(allocation)
+) -> Assignment | None:
+    assignment = remembered(allocation)
     if allocation.resource != catalogue.scheduled:
         offered = catalogue.offered.get(allocation.resource, {})
         parts = {offered[key]: [key] for key in allocation.ids if key in offered}
-        return replace(tenancy, parts=parts) if parts else None
-    pod = pods.get(tenancy.pod) if allocation.owner else None
+        return replace(assignment, parts=parts) if parts else None
+    pod = pods.get(assignment.pod) if allocation.owner else None
     adopted = not allocation.memo
-    misled = pod and tenancy.source != pod.uid and orders.reads_own_annotation(pod, catalogue)
-    if pod and (adopted or (misled and tenancy.parts and not _prepared(tenancy))):
+    misled = (
+        pod
+        and assignment.source != pod.uid
+        and scheduler_choice.reads_own_annotation(pod, catalogue)
+    )
+    if pod and (adopted or (misled and assignment.parts and not _prepared(assignment))):
         own = (one for one in everyone if one.owner and one.owner.id == pod.uid)
         tokens = {key for one in own if one.resource == allocation.resource for key in one.ids}
         whole = _annotated(pod, sorted(tokens), catalogue)
@@ -102,13 +106,13 @@ def _resolve(
             for part, keys in whole.parts.items()
             if (mine := [key for key in keys if key in allocation.ids])
         }
-        tenancy = replace(whole, parts=parts, allocation=allocation)
-    return tenancy if tenancy.parts else None
+        assignment = replace(whole, parts=parts, allocation=allocation)
+    return assignment if assignment.parts else None
 
 
-def _prepared(tenancy: Tenancy) -> bool:
+def _prepared(assignment: Assignment) -> bool:
     """A vNPU or quota that was made for it stays its own, whatever else it reads."""
-    return tenancy.quota is not None or any(part.vdev is not None for part in tenancy.parts)
+    return assignment.quota is not None or any(part.vdev is not None for part in assignment.parts)
 
 
 def _not_yet_adopted(
@@ -116,7 +120,7 @@ def _not_yet_adopted(
     catalogue: Catalogue,
     pods: Mapping[str, Pod],
     in_use: Set[str],
-) -> Iterator[Tenancy]:
+) -> Iterator[Assignment]:
     """The first list leaves before the framework has read the kubelet's owners."""
     if unknown := in_use - {key for one in allocations for key in one.ids}:
         for pod in pods.values():
@@ -125,24 +129,28 @@ def _not_yet_adopted(
                 yield _annotated(pod, tokens, catalogue)
 
 
-def _annotated(pod: Pod, tokens: Sequence[str], catalogue: Catalogue) -> Tenancy:
-    order = None
+def _annotated(pod: Pod, tokens: Sequence[str], catalogue: Catalogue) -> Assignment:
+    choice = None
     with contextlib.suppress(Refusal):
-        order = orders.read(pod, catalogue)
-    names = pod.annotations.get(REAL, "").split(",")[: orders.MAX_PARTS]
-    parts = [part for part in map(catalogue.find, names) if part and _fits(part, order, catalogue)]
-    if order and not order.template and (not parts or orders.reads_own_annotation(pod, catalogue)):
-        parts = list(order.parts)
+        choice = scheduler_choice.read(pod, catalogue)
+    names = pod.annotations.get(REAL, "").split(",")[: scheduler_choice.MAX_PARTS]
+    parts = [part for part in map(catalogue.find, names) if part and _fits(part, choice, catalogue)]
+    if (
+        choice
+        and not choice.template
+        and (not parts or scheduler_choice.reads_own_annotation(pod, catalogue))
+    ):
+        parts = list(choice.parts)
     if not parts and not catalogue.config.dynamic:  # the kubelet's IDs were used as they are
         offered = catalogue.offered.get(catalogue.scheduled, {})
         parts = list(dict.fromkeys(offered[key] for key in tokens if key in offered))
-    return Tenancy(
+    return Assignment(
         resource=catalogue.scheduled,
         parts=pair(parts, tokens) if parts else {},
         pod=pod.uid,
         source=pod.uid,
-        template=order.template if order else "",
-        quota=order.quota if order else None,
+        template=choice.template if choice else "",
+        quota=choice.quota if choice else None,
     )
 
 
@@ -151,18 +159,18 @@ def _only_candidate(
 ) -> Part | None:
     """The vendor's plugin may have been stopped before it wrote down which vNPU it had made."""
     try:
-        order = orders.read(pod, catalogue)
+        choice = scheduler_choice.read(pod, catalogue)
     except Refusal:
         return None
     taken: set[Part | None] = {part for one in everyone for part in remembered(one).parts}
     taken |= {catalogue.find(one.annotations.get(REAL, "")) for one in pods.values()}
-    parts = catalogue.parts(catalogue.chips[order.parts[0].phy])
-    free = [one for one in parts if one.vdev and one not in taken and _fits(one, order, catalogue)]
+    parts = catalogue.parts(catalogue.chips[choice.parts[0].phy])
+    free = [one for one in parts if one.vdev and one not in taken and _fits(one, choice, catalogue)]
     return free[0] if len(free) == 1 and REAL not in pod.annotations else None
 
 
-def _fits(part: Part, order: orders.Order | None, catalogue: Catalogue) -> bool:
-    """An adopted vNPU will be destroyed, so it must be the one that the scheduler ordered."""
+def _fits(part: Part, choice: scheduler_choice.Choice | None, catalogue: Catalogue) -> bool:
+    """An adopted vNPU will be destroyed, so it must be the one that the scheduler chose."""
     if not (vnpu := catalogue.chips[part.phy].vnpu(part.vdev)):
         return True
-    return bool(order and (order.parts[0].phy, order.template) == (part.phy, vnpu.template))
+    return bool(choice and (choice.parts[0].phy, choice.template) == (part.phy, vnpu.template))

@@ -27,14 +27,14 @@ class Quota(NamedTuple):
     policy: int
 
 
-class Order(NamedTuple):
+class Choice(NamedTuple):
     parts: Sequence[Part]
     tokens_each: int
     template: str = ""  # of a vNPU to be made on the one chip
     quota: Quota | None = None
 
 
-def read(pod: Pod, catalogue: Catalogue) -> Order:
+def read(pod: Pod, catalogue: Catalogue) -> Choice:
     """Raises Refusal."""
     key = next((one for one in catalogue.annotation_keys if one in pod.annotations), None)
     try:
@@ -42,7 +42,7 @@ def read(pod: Pod, catalogue: Catalogue) -> Order:
             raise ValueError(f"it has no annotation {catalogue.scheduled}")
         if len(text := pod.annotations[key]) > _MAX_ANNOTATION or text.count(",") >= MAX_PARTS:
             raise ValueError(f"{key} may name {MAX_PARTS} chips in {_MAX_ANNOTATION} characters")
-        return _order(key, text, pod, catalogue)
+        return _choice(key, text, pod, catalogue)
     except ValueError as error:
         raise Refusal(f"{pod} cannot be served: {error}") from None
 
@@ -56,7 +56,7 @@ def reads_own_annotation(pod: Pod, catalogue: Catalogue) -> bool:
 
 
 def as_written(pod: Pod, catalogue: Catalogue) -> dict[str, str]:
-    """The annotations that make up the order."""
+    """The annotations that make up the choice."""
     keys = (*catalogue.annotation_keys, *(f"{_QUOTAS}.{one}" for one in _QUOTA_NAMES))
     return {key: pod.annotations[key][:_MAX_ANNOTATION] for key in keys if key in pod.annotations}
 
@@ -68,7 +68,7 @@ def job(pod: Pod) -> str:
     return f"{pod.namespace}.{name}"
 
 
-def _order(key: str, text: str, pod: Pod, catalogue: Catalogue) -> Order:
+def _choice(key: str, text: str, pod: Pod, catalogue: Catalogue) -> Choice:
     config, template = catalogue.config, ""
     if config.dynamic:
         ids, dash, template = text.partition("-")
@@ -89,11 +89,11 @@ def _order(key: str, text: str, pod: Pod, catalogue: Catalogue) -> Order:
         known = ", ".join(chip.suffixes)
         raise ValueError(f"{key} has the template {template!r:.40}; a {chip.name} takes {known}")
     if template:
-        return Order(parts, template_cores(template), template)
+        return Choice(parts, template_cores(template), template)
     if config.soft_share:
         quota = _quota(pod, chip.hbm_megabytes)
-        return Order(parts, quota.percent, quota=quota)
-    return Order(parts, catalogue.tokens_per_chip(chip))
+        return Choice(parts, quota.percent, quota=quota)
+    return Choice(parts, catalogue.tokens_per_chip(chip))
 
 
 def _quota(pod: Pod, hbm: int) -> Quota:
