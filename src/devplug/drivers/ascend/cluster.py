@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from devplug import Context, Refusal
 from devplug.drivers.ascend.assignments import remembered
+from devplug.drivers.ascend.volcano import Handshake
 from devplug.kube.api import CONFIG_MAP, POD, Api, Object, node_name
 from devplug.kube.mirror import Mirror
 from devplug.kube.pods import Pod
-from devplug.kube.volcano import Handshake
 
 T = TypeVar("T")
 

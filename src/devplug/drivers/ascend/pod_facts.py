@@ -6,9 +6,9 @@ from devplug.drivers.ascend import scheduler_choice
 from devplug.drivers.ascend.assignments import REAL, TOKENS, Assignment
 from devplug.drivers.ascend.catalogue import Catalogue, Part
 from devplug.drivers.ascend.snapshot import Snapshot
+from devplug.drivers.ascend.volcano import MARK, PREDICATE_TIME
 from devplug.drivers.go_json import go_json
 from devplug.kube.pods import Pod
-from devplug.kube.volcano import MARK, PREDICATE_TIME
 
 
 def owed(now: Snapshot, node_ip: str, *, inference: bool) -> Iterator[tuple[Pod, dict[str, str]]]:

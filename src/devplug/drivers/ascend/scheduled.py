@@ -13,7 +13,7 @@ from devplug.drivers.ascend.provisioning import Provisioner
 from devplug.drivers.ascend.scheduler_choice import Choice
 from devplug.drivers.ascend.schema import PERCENT
 from devplug.drivers.ascend.snapshot import Snapshot
-from devplug.kube.volcano import PREDICATE_TIME, Mark, Served, Turn
+from devplug.drivers.ascend.volcano import PREDICATE_TIME, Mark, Served, Turn
 from devplug.linux.cgroups import PodCgroup
 
 Deliver = Callable[[Sequence[Part]], Edits]

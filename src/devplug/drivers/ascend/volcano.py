@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from devplug import Refusal
 from devplug.kube.api import POD, Api, ApiError
 from devplug.kube.mirror import Mirror
 from devplug.kube.pods import Pod
-from devplug.model.errors import Refusal
 
 PREDICATE_TIME = "predicate-time"
 MARK = str(2**64 - 1)
