@@ -1,4 +1,4 @@
-"""The plugin: deals devices out when the kernel reports a change, and prepares them for pods."""
+"""The plugin: matches devices to pools when the kernel reports a change, and prepares them for pods."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from devplug.drivers import refuse_params
 from devplug.drivers.sriov.candidates import Candidate
 from devplug.drivers.sriov.delivery import Delivery, deliver, variables
 from devplug.drivers.sriov.loading import load
-from devplug.drivers.sriov.membership import Deal, Dealer
+from devplug.drivers.sriov.membership import Membership, PoolMatcher
 from devplug.drivers.sriov.outputs import CdiSpecs, DeviceInfoFiles, cdi_request
 from devplug.drivers.sriov.schema import PoolConfig, Section
 from devplug.linux.netlink import HardwareEvents
@@ -27,7 +27,7 @@ class Sriov(Plugin):
     def __init__(self, config: Section) -> None:
         self._config = config
         self._pools = {pool.resource: pool for pool in config.resource_list}
-        self._dealer, self._deal = Dealer(config.resource_list), Deal()
+        self._matcher, self._membership = PoolMatcher(config.resource_list), Membership()
         self._specs, self._device_info = CdiSpecs(config), DeviceInfoFiles(config)
         self._lock = threading.Lock()  # discover and allocate may overlap
         self._events: HardwareEvents | None = None
@@ -50,14 +50,14 @@ class Sriov(Plugin):
 
     def discover(self) -> Iterator[Pool | Skipped]:
         with self._lock:
-            deal = self._look()
-        calm = self._events and not deal.waits_for_a_pod
+            membership = self._look()
+        calm = self._events and not membership.waits_for_a_pod
         self.poll_interval = _POLL_WITH_EVENTS if calm else _POLL
-        for resource, members in deal.members.items():
+        for resource, members in membership.members.items():
             if members:  # as upstream, an empty pool is not registered
                 devices = [member.device for member in members.values()]
                 yield Pool(resource, devices, policy=self._pools[resource].allocation_policy)
-        yield from deal.skipped
+        yield from membership.skipped
         yield from (Skipped("-", why, resource=name) for name, why in self._config.dropped.items())
 
     def allocate(self, allocation: Allocation) -> Edits:
@@ -67,7 +67,7 @@ class Sriov(Plugin):
         if pool is None:
             raise Refusal(f"{allocation.resource} has just left the config")
         with self._lock:
-            if not self._deal.members:  # just reloaded
+            if not self._membership.members:  # just reloaded
                 self._look()
             deliveries = {key: self._deliver(pool, key, bus) for key in allocation.ids}
             if pool.device_type == "netDevice":
@@ -81,18 +81,18 @@ class Sriov(Plugin):
             names = (key for key in given if key in defined)
             return env.merge(cdi_request(pool, names, annotate="annotations" in allocation.accepts))
 
-    def _look(self) -> Deal:
-        bus, earlier = PciBus(self._root), self._deal
-        deal = self._deal = self._dealer.deal(bus, self.context)
-        deal.warnings.update(_empty_pools(deal))
+    def _look(self) -> Membership:
+        bus, earlier = PciBus(self._root), self._membership
+        membership = self._membership = self._matcher.match(bus, self.context)
+        membership.warnings.update(_empty_pools(membership))
         if not self.context.dry_run:
-            self._write_files(bus, deal)
-        for warning in sorted(deal.warnings - earlier.warnings):
+            self._write_files(bus, membership)
+        for warning in sorted(membership.warnings - earlier.warnings):
             log.warning("%s", warning)
-        return deal
+        return membership
 
     def _deliver(self, pool: PoolConfig, key: str, bus: PciBus) -> Delivery:
-        member = self._deal.members[pool.resource].get(key)
+        member = self._membership.members[pool.resource].get(key)
         pci = bus.devices.get(member.address) if member else None
         if member and pci and pci.driver == member.device.attributes.get("driver"):
             candidate = Candidate(pci, key if key != pci.address else "")
@@ -102,49 +102,51 @@ class Sriov(Plugin):
         raise Refusal(f"{key} has just been removed or rebound; create the pod again")
 
     def _write_spec(self, pool: PoolConfig, fresh: Mapping[str, Edits]) -> list[str]:
-        members = self._deal.members[pool.resource]
+        members = self._membership.members[pool.resource]
         nodes = {key: member.device.edits for key, member in members.items()} | dict(fresh)
-        held = self._deal.in_use.get(pool.resource, frozenset()) - fresh.keys()
+        held = self._membership.in_use.get(pool.resource, frozenset()) - fresh.keys()
         return self._specs.write(pool, nodes, held)
 
-    def _write_files(self, bus: PciBus, deal: Deal) -> None:
+    def _write_files(self, bus: PciBus, membership: Membership) -> None:
         """A reboot wipes them, and the kubelet then starts pods again without an Allocate."""
         config = self._config
         if config.use_cdi:
-            with _warning(deal, config.cdi_dir):
-                offered = {key for ids in deal.members.values() for key in ids}
-                self._specs.trim_stale(deal.in_use, offered)
+            with _warning(membership, config.cdi_dir):
+                offered = {key for ids in membership.members.values() for key in ids}
+                self._specs.trim_stale(membership.in_use, offered)
         for pool in self._pools.values():
             if config.use_cdi:
-                with _warning(deal, config.cdi_dir):
+                with _warning(membership, config.cdi_dir):
                     self._write_spec(pool, {})
             if pool.device_type == "netDevice":
-                with _warning(deal, config.device_info_dir):
-                    self._restore_device_info(pool, bus, deal)
+                with _warning(membership, config.device_info_dir):
+                    self._restore_device_info(pool, bus, membership)
 
-    def _restore_device_info(self, pool: PoolConfig, bus: PciBus, deal: Deal) -> None:
-        members = deal.members[pool.resource]
+    def _restore_device_info(self, pool: PoolConfig, bus: PciBus, membership: Membership) -> None:
+        members = membership.members[pool.resource]
         written = self._device_info.tidy(pool, members.keys())
-        for key in members.keys() & deal.in_use.get(pool.resource, set()) - written:
+        for key in members.keys() & membership.in_use.get(pool.resource, set()) - written:
             if pci := bus.devices.get(key):
                 delivery = deliver(Candidate(pci), members[key].rule, pool)
                 self._device_info.write(pool, key, delivery.device_info)
 
 
 @contextlib.contextmanager
-def _warning(deal: Deal, directory: str) -> Iterator[None]:
+def _warning(membership: Membership, directory: str) -> Iterator[None]:
     """Only the Allocate calls that need the file will fail."""
     try:
         yield
     except OSError as error:
-        deal.warnings.add(f"cannot write in {directory} ({error.strerror}); mount it writable")
+        membership.warnings.add(
+            f"cannot write in {directory} ({error.strerror}); mount it writable"
+        )
 
 
-def _empty_pools(deal: Deal) -> Iterable[str]:
+def _empty_pools(membership: Membership) -> Iterable[str]:
     """Capacity must not stay at zero without a word."""
-    for resource, members in deal.members.items():
+    for resource, members in membership.members.items():
         if not members:
-            if not any(one.resource == resource for one in deal.skipped):
+            if not any(one.resource == resource for one in membership.skipped):
                 why = "the machine has no device of its type"
-                deal.skipped.append(Skipped("-", why, resource=resource))
+                membership.skipped.append(Skipped("-", why, resource=resource))
             yield f"{resource} has no devices yet; `devplug status` says why"

@@ -1,4 +1,4 @@
-"""Deals the machine's devices out to the pools, and judges their health."""
+"""Matches the machine's devices to the pools, and judges their health."""
 
 import math
 import os
@@ -26,7 +26,7 @@ class Member(NamedTuple):
 
 
 @dataclass
-class Deal:
+class Membership:
     members: dict[str, dict[str, Member]] = field(default_factory=dict)  # by resource and ID
     in_use: Mapping[str, Set[str]] = field(default_factory=dict)
     skipped: list[Skipped] = field(default_factory=list)
@@ -34,18 +34,18 @@ class Deal:
     waits_for_a_pod: bool = False
 
 
-class Dealer:
+class PoolMatcher:
     def __init__(self, pools: list[PoolConfig]) -> None:
         self._pools = {pool.resource: pool for pool in pools}
         self._classes = tuple({prefix for pool in pools for prefix in pool.classes})
         self._subfunctions = any(pool.device_type == "auxNetDevice" for pool in pools)
         self._profiles = ddp.Profiles()
         self._had_vfs: dict[str, float] = {}  # until when, by address
-        self._last = Deal({resource: {} for resource in self._pools})
+        self._last = Membership({resource: {} for resource in self._pools})
 
-    def deal(self, bus: PciBus, context: Context) -> Deal:
-        deal = Deal({resource: {} for resource in self._pools}, context.in_use())
-        holders = {key: resource for resource, ids in deal.in_use.items() for key in ids}
+    def match(self, bus: PciBus, context: Context) -> Membership:
+        membership = Membership({resource: {} for resource in self._pools}, context.in_use())
+        holders = {key: resource for resource, ids in membership.in_use.items() for key in ids}
         running: Mapping[str, Set[str]] | None = None
         present = set()
         for one in candidates(bus, self._classes, subfunctions=self._subfunctions):
@@ -54,7 +54,7 @@ class Dealer:
                 self._had_vfs[one.id] = math.inf
             elif self._had_vfs.get(one.id) == math.inf:
                 self._had_vfs[one.id] = time.monotonic()
-            chosen, passed = self._first_match(one, deal)
+            chosen, passed = self._first_match(one, membership)
             if chosen and self._is_being_repartitioned(one, chosen[0]):
                 why = f"it is a PF that had VFs in the last {_REPARTITION:g} s"
                 passed, chosen = [Skipped(one.id, why, resource=chosen[0].resource)], None
@@ -63,17 +63,17 @@ class Dealer:
                 # The kubelet remembers finished pods, so ask for a sign that this one is alive.
                 running = context.in_use(running=True) if running is None else running
                 if one.is_away or one.is_open or one.id in running.get(holder, ()):
-                    self._keep_for_its_pod(one, holder, deal)
+                    self._keep_for_its_pod(one, holder, membership)
                     continue
             if chosen:
-                deal.members[chosen[0].resource][one.id] = _member(one, *chosen)
-                deal.warnings.update(_doubts(one, *chosen))
-            deal.skipped += passed
+                membership.members[chosen[0].resource][one.id] = _member(one, *chosen)
+                membership.warnings.update(_doubts(one, *chosen))
+            membership.skipped += passed
         for pool in self._pools.values():
-            self._keep_vanished(pool, bus, present, deal)
-        deal.warnings.update(_shared_groups(deal))
-        self._last = deal
-        return deal
+            self._keep_vanished(pool, bus, present, membership)
+        membership.warnings.update(_shared_groups(membership))
+        self._last = membership
+        return membership
 
     def _is_being_repartitioned(self, one: Candidate, pool: PoolConfig) -> bool:
         """The number of VFs can only change through 0, and no pod may take the PF just then."""
@@ -81,7 +81,7 @@ class Dealer:
         return pool.device_type == "netDevice" and since < _REPARTITION
 
     def _first_match(
-        self, one: Candidate, deal: Deal
+        self, one: Candidate, membership: Membership
     ) -> tuple[tuple[PoolConfig, Selector] | None, list[Skipped]]:
         """With the reasons of the pools that passed it over, where those are of interest."""
         chosen: tuple[PoolConfig, Selector] | None = None
@@ -89,42 +89,44 @@ class Dealer:
         for resource, pool in self._pools.items():
             if not concerns(pool, one):
                 continue
-            known = one.id in self._last.members[resource] or one.id in deal.in_use.get(
+            known = one.id in self._last.members[resource] or one.id in membership.in_use.get(
                 resource, ()
             )
             verdict = choose(pool, one, self._profiles, was_member=known)
             if isinstance(verdict, str):
                 reasons.append(Skipped(one.id, verdict, resource=resource))
                 if "ddpFromDevlink" in verdict:
-                    deal.warnings.add(f"{resource} leaves devices out by {verdict}")
+                    membership.warnings.add(f"{resource} leaves devices out by {verdict}")
             elif chosen is None:
                 chosen = pool, verdict
             else:
                 first = chosen[0].resource
                 losers.append(Skipped(one.id, f"{first} matched it first", resource=resource))
-                deal.warnings.add(f"{resource} matches devices that {first} takes first")
+                membership.warnings.add(f"{resource} matches devices that {first} takes first")
         return chosen, reasons + losers
 
-    def _keep_for_its_pod(self, one: Candidate, holder: str, deal: Deal) -> None:
+    def _keep_for_its_pod(self, one: Candidate, holder: str, membership: Membership) -> None:
         """In another pool, the kubelet would give it to a second pod."""
-        deal.waits_for_a_pod = True
+        membership.waits_for_a_pod = True
         if pool := self._pools.get(holder):
             earlier = self._last.members[holder].get(one.id)
             fault = "no longer selected; it stays here until its pod ends"
             rule = earlier.rule if earlier else pool.rules[0]
-            deal.members[holder][one.id] = _member(one, pool, rule, fault)
+            membership.members[holder][one.id] = _member(one, pool, rule, fault)
         else:
-            deal.skipped.append(Skipped(one.id, f"a pod holds it as {holder}"))
+            membership.skipped.append(Skipped(one.id, f"a pod holds it as {holder}"))
 
-    def _keep_vanished(self, pool: PoolConfig, bus: PciBus, present: set[str], deal: Deal) -> None:
+    def _keep_vanished(
+        self, pool: PoolConfig, bus: PciBus, present: set[str], membership: Membership
+    ) -> None:
         """A VF that its PF gave up is gone by design. Any other loss is a fault, and shown so."""
         if not pool.check_health_on_device_exist:
             return
         for key, (device, rule, address) in self._last.members[pool.resource].items():
-            held = key in deal.in_use.get(pool.resource, ())
+            held = key in membership.in_use.get(pool.resource, ())
             if key not in present and (held or device.parent not in bus.devices):
                 gone = Device(key, healthy=False, reason="it has vanished", parent=device.parent)
-                deal.members[pool.resource][key] = Member(gone, rule, address)
+                membership.members[pool.resource][key] = Member(gone, rule, address)
 
 
 def _member(one: Candidate, pool: PoolConfig, rule: Selector, fault: str = "") -> Member:
@@ -156,8 +158,8 @@ def _member(one: Candidate, pool: PoolConfig, rule: Selector, fault: str = "") -
     return Member(device, rule, pci.address)
 
 
-def _shared_groups(deal: Deal) -> Iterator[str]:
-    members = (member for pool in deal.members.values() for member in pool.values())
+def _shared_groups(membership: Membership) -> Iterator[str]:
+    members = (member for pool in membership.members.values() for member in pool.values())
     nodes = Counter(node.host_path for member in members for node in member.device.edits.nodes)
     for path, count in nodes.items():
         if count > 1 and path.startswith("/dev/vfio/") and path[-1].isdigit():
