@@ -14,7 +14,7 @@ from devplug.explain import node_file
 from devplug.explain.manifests import workloads
 from devplug.topology import Container, Hint, Node, TooComplex, Unit, admit, hints, merge
 from devplug.topology.masks import mask_of
-from devplug.topology.stock import Stock
+from devplug.topology.resource_state import ResourceState
 from devplug.topology.values import pod_request
 
 A = "example.com/a"
@@ -96,8 +96,8 @@ def test_kubernetes_own_merges(vectors):
 
 def choice(case):
     node = Node(numa_nodes=range(8), resources={A: units(case["devices"], case.get("in_use", ()))})
-    stock = dataclasses.replace(Stock.of(node, A), reusable=tuple(case.get("reusable", ())))
-    return stock.choose(case["request"], set(), mask_of(case["affinity"]))
+    state = dataclasses.replace(ResourceState.of(node, A), reusable=tuple(case.get("reusable", ())))
+    return state.choose(case["request"], set(), mask_of(case["affinity"]))
 
 
 def test_kubernetes_own_picks(vectors):

@@ -9,14 +9,14 @@ from devplug.topology.causes import misalignment
 from devplug.topology.demand import Demand
 from devplug.topology.masks import mask_of, nodes_of, subsets
 from devplug.topology.merging import NO_AFFINITY, kubelet_steps, merge_demands
-from devplug.topology.stock import Choice, Stock, Unavailable
+from devplug.topology.resource_state import Choice, ResourceState, Unavailable
 from devplug.topology.values import CPU, Container, Hint, Node, pod_request
 
 MISALIGNED, UNAVAILABLE = "TopologyAffinityError", "UnexpectedAdmissionError"
 MAX_PARTS = 400  # each is a level of recursion
 
-Stocks = Mapping[str, Stock]
-Picker = Callable[[Container, Stock, Choice], Iterator[list[str]]]
+States = Mapping[str, ResourceState]
+Picker = Callable[[Container, ResourceState, Choice], Iterator[list[str]]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def hints(node: Node, containers: Sequence[Container]) -> dict[str, list[Hint] |
     """Each resource's hints for a pod of these containers, or for just one. None is no preference,
     and an empty list is impossible. Listing takes 2^n steps, which `admit` never needs."""
     budget = Budget()
-    demands = _demands(_stocks(node, containers), containers, budget)
+    demands = _demands(_states(node, containers), containers, budget)
     return {resource: _listed(one) if one else None for resource, one in demands.items()}
 
 
@@ -93,30 +93,30 @@ class _Walk:
         self._varied = False  # the first way through is free, however many devices there are
 
     def verdicts(self) -> Iterator[Verdict]:
-        stocks, steps = _stocks(self._node, self._containers), 0
+        states, steps = _states(self._node, self._containers), 0
         if self._node.scope == "pod":
-            self._pod_hint, cause, steps = self._merge(stocks, self._containers)
+            self._pod_hint, cause, steps = self._merge(states, self._containers)
             if cause:
                 placed = [_placement(one, self._pod_hint) for one in self._containers]
                 yield _refusal(placed, MISALIGNED, f"for the whole pod, {cause}", steps)
                 return
-        yield from self._from(stocks, [], steps)
+        yield from self._from(states, [], steps)
 
-    def _from(self, stocks: Stocks, placed: list[Placement], steps: int) -> Iterator[Verdict]:
+    def _from(self, states: States, placed: list[Placement], steps: int) -> Iterator[Verdict]:
         if len(placed) == len(self._containers):
             yield Verdict(admit=True, containers=tuple(placed), kubelet_steps=steps)
             return
         container = self._containers[len(placed)]
         self._budget.spend(
-            200 + 10 * sum(len(stock.units) for stock in stocks.values()) * self._varied
+            200 + 10 * sum(len(state.units) for state in states.values()) * self._varied
         )
         hint, cause, more = (
-            (self._pod_hint, "", 0) if self._pod_hint else self._merge(stocks, [container])
+            (self._pod_hint, "", 0) if self._pod_hint else self._merge(states, [container])
         )
         steps, reason = steps + more, MISALIGNED
         if not cause:
             try:
-                for after, ids in self._picks(stocks, container, hint, list(container.limits)):
+                for after, ids in self._picks(states, container, hint, list(container.limits)):
                     yield from self._from(after, [*placed, _placement(container, hint, ids)], steps)
                     self._varied = True
                 return
@@ -126,25 +126,25 @@ class _Walk:
         yield _refusal([*placed, _placement(container, hint)], reason, where + cause, steps)
 
     def _picks(
-        self, stocks: Stocks, container: Container, hint: Hint, resources: list[str]
-    ) -> Iterator[tuple[Stocks, dict[str, list[str]]]]:
-        if not (resources := [one for one in resources if one in stocks]):
-            yield stocks, {}
+        self, states: States, container: Container, hint: Hint, resources: list[str]
+    ) -> Iterator[tuple[States, dict[str, list[str]]]]:
+        if not (resources := [one for one in resources if one in states]):
+            yield states, {}
             return
         resource, affinity = resources[0], None if hint.numa is None else mask_of(hint.numa)
-        stock, held = stocks[resource], set(container.held.get(resource, ()))
-        choice = stock.choose(container.limits[resource], held, affinity)
-        for ids in self._picker(container, stock, choice):
-            changed = {**stocks, resource: stock.after(container, ids)}
+        state, held = states[resource], set(container.held.get(resource, ()))
+        choice = state.choose(container.limits[resource], held, affinity)
+        for ids in self._picker(container, state, choice):
+            changed = {**states, resource: state.after(container, ids)}
             for after, more in self._picks(changed, container, hint, resources[1:]):
                 yield after, {resource: ids} | more
 
-    def _merge(self, stocks: Stocks, containers: Sequence[Container]) -> tuple[Hint, str, int]:
+    def _merge(self, states: States, containers: Sequence[Container]) -> tuple[Hint, str, int]:
         """The best hint, why the policy refuses it, and the real kubelet's work."""
         node = self._node
         if node.policy == "none":
             return NO_AFFINITY, "", 0
-        demands = [one for one in _demands(stocks, containers, self._budget).values() if one]
+        demands = [one for one in _demands(states, containers, self._budget).values() if one]
         hint = merge_demands(node, demands, self._budget)
         accepted = hint.preferred or node.policy == "best-effort"
         return hint, "" if accepted else misalignment(node, demands), kubelet_steps(node, demands)
@@ -156,16 +156,19 @@ def _every_pick(node: Node, containers: Sequence[Container]) -> Picker:
     ordered = sorted(containers, key=lambda container: container.kind == "app")
     last = {resource: one for one in ordered for resource in one.limits}
 
-    def picker(container: Container, stock: Stock, choice: Choice) -> Iterator[list[str]]:
-        matters = strict and last[stock.resource] is not container
-        return choice.outcomes(stock.masks) if matters else iter([choice.settle()])
+    def picker(container: Container, state: ResourceState, choice: Choice) -> Iterator[list[str]]:
+        matters = strict and last[state.resource] is not container
+        return choice.outcomes(state.masks) if matters else iter([choice.settle()])
 
     return picker
 
 
-def _stocks(node: Node, containers: Sequence[Container]) -> Stocks:
+def _states(node: Node, containers: Sequence[Container]) -> States:
     wanted = (resource for resource in pod_request(containers) if resource in node.resources)
-    return {resource: Stock.of(node, resource, _held(containers, resource)) for resource in wanted}
+    return {
+        resource: ResourceState.of(node, resource, _held(containers, resource))
+        for resource in wanted
+    }
 
 
 def _held(containers: Sequence[Container], resource: str) -> set[str]:
@@ -173,18 +176,18 @@ def _held(containers: Sequence[Container], resource: str) -> set[str]:
 
 
 def _demands(
-    stocks: Stocks, containers: Sequence[Container], budget: Budget
+    states: States, containers: Sequence[Container], budget: Budget
 ) -> dict[str, Demand | None]:
     demands = {}
     for resource, count in pod_request(containers).items():
-        if stock := stocks.get(resource):
+        if state := states.get(resource):
             held = _held(containers, resource)
             holders = (one for one in containers if one.held.get(CPU))
             intact = all(len(one.held[CPU]) == one.limits.get(CPU) for one in holders)
             if resource == CPU and intact and len(held) != count:  # some containers have theirs
-                reusable = (*stock.reusable, *sorted(held & stock.units.keys()))
-                stock, held = dataclasses.replace(stock, reusable=reusable), set()
-            demands[resource] = stock.demand(count, held, budget)
+                reusable = (*state.reusable, *sorted(held & state.units.keys()))
+                state, held = dataclasses.replace(state, reusable=reusable), set()
+            demands[resource] = state.demand(count, held, budget)
     return demands
 
 

@@ -59,7 +59,7 @@ def _shares(groups: list[list[str]], needed: int) -> Iterator[list[str]]:
 
 
 @dataclass(frozen=True)
-class Stock:
+class ResourceState:
     resource: str
     node: Node
     units: Mapping[str, Unit]
