@@ -3,22 +3,22 @@
 import time
 
 from devplug.model.names import check_resource, some
-from devplug.testing.conformance.bench import Bench
+from devplug.testing.conformance.harness import Harness
 from devplug.testing.conformance.results import Broken, Failed, Skipped
 
 
-def registration(bench: Bench) -> str:
-    heard = bench.kubelet.heard
+def registration(harness: Harness) -> str:
+    heard = harness.kubelet.heard
     try:
-        bench.launch()
-        if not bench.wait(lambda: heard.dialing or heard.names()):
-            raise Broken(_silence(bench))
-        _settle(bench)
+        harness.launch()
+        if not harness.wait(lambda: heard.dialing or heard.names()):
+            raise Broken(_silence(harness))
+        _settle(harness)
     except Broken:
-        if not _refused(bench):  # many plugins exit when refused, and the refusal is the cause
+        if not _refused(harness):  # many plugins exit when refused, and the refusal is the cause
             raise
-        bench.spoiled = True
-    refused = _refused(bench)
+        harness.spoiled = True
+    refused = _refused(harness)
     for resource, why in refused.items():
         if not _name_fault(resource):
             raise Broken(f"the kubelet refuses {resource}: {why}")
@@ -27,33 +27,33 @@ def registration(bench: Bench) -> str:
     return f"registered {some(sorted(heard.accepted))}"
 
 
-def _refused(bench: Bench) -> dict[str, str]:
-    heard = bench.kubelet.heard
+def _refused(harness: Harness) -> dict[str, str]:
+    heard = harness.kubelet.heard
     return {name: why for name, why in heard.refused.copy().items() if name not in heard.accepted}
 
 
-def _settle(bench: Bench) -> None:
+def _settle(harness: Harness) -> None:
     """No call says that a plugin has registered all it has, so wait until it falls quiet."""
-    heard, deadline = bench.kubelet.heard, time.monotonic() + bench.timeout
+    heard, deadline = harness.kubelet.heard, time.monotonic() + harness.timeout
 
     def grows() -> bool:
         known = heard.names()
-        return bench.wait(lambda: heard.names() != known, bench.settle)
+        return harness.wait(lambda: heard.names() != known, harness.settle)
 
-    bench.wait(heard.names)
+    harness.wait(heard.names)
     while grows() and time.monotonic() < deadline:
         pass
-    bench.wait(lambda: not heard.dialing)
+    harness.wait(lambda: not heard.dialing)
     unlisted = [one for one in list(heard.accepted.values()) if not one.lists]
-    if unlisted and bench.wait(lambda: all(one.lists or one.end for one in unlisted)):
+    if unlisted and harness.wait(lambda: all(one.lists or one.end for one in unlisted)):
         grows()  # so that a stream that ends after its first list has time to
 
 
-def _silence(bench: Bench) -> str:
-    cause = f"nothing registered in {bench.timeout:g} s"
-    for path, why in bench.kubelet.heard.unanswered.copy().items():
+def _silence(harness: Harness) -> str:
+    cause = f"nothing registered in {harness.timeout:g} s"
+    for path, why in harness.kubelet.heard.unanswered.copy().items():
         return f"{cause}: {path.name} gives {why}; serve GetInfo and NotifyRegistrationStatus there"
-    if sockets := bench.kubelet.sockets():
+    if sockets := harness.kubelet.sockets():
         return f"{cause}, though {sockets[0].name} exists; call Register on kubelet.sock beside it"
     return (
         f"{cause}, and no socket appeared; tell the plugin where the kubelet is, with "
@@ -69,21 +69,21 @@ def _name_fault(resource: str) -> str:
     return ""
 
 
-def resource_name(bench: Bench, resource: str) -> str:
+def resource_name(harness: Harness, resource: str) -> str:
     if fault := _name_fault(resource):
         raise Failed(f"the kubelet refuses it: {fault}")
     return "a valid extended resource name"
 
 
-def device_list(bench: Bench, resource: str) -> str:
-    if not (connection := bench.kubelet.heard.accepted.get(resource)):
+def device_list(harness: Harness, resource: str) -> str:
+    if not (connection := harness.kubelet.heard.accepted.get(resource)):
         raise Skipped("the kubelet refused this resource")
-    if bench.process and bench.process.fate():
-        bench.note_exit()
+    if harness.process and harness.process.fate():
+        harness.note_exit()
         raise Skipped("the plugin has exited")
     if not connection.lists and not connection.end:
         raise Broken(
-            f"ListAndWatch sent nothing in {bench.timeout:g} s, so the node offers nothing; "
+            f"ListAndWatch sent nothing in {harness.timeout:g} s, so the node offers nothing; "
             "send the whole list as soon as the stream opens"
         )
     if connection.end:
@@ -91,5 +91,5 @@ def device_list(bench: Bench, resource: str) -> str:
             f"{connection.end}, so the kubelet marks every device unhealthy; keep the "
             "stream open for as long as the plugin runs"
         )
-    bench.resources.append(resource)
+    harness.resources.append(resource)
     return f"{len(connection.lists[-1].devices)} listed, {len(connection.healthy())} healthy"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import grpc
 
 from devplug.model.names import check_cdi_name, check_path, some
-from devplug.testing.conformance.bench import Bench, CallFailed
+from devplug.testing.conformance.harness import CallFailed, Harness
 from devplug.testing.conformance.results import Broken, Failed, Skipped
 from devplug.wire import deviceplugin_pb2 as pb
 
@@ -20,10 +20,10 @@ class _Wish(NamedTuple):
     size: int
 
 
-def options(bench: Bench, resource: str) -> str:
-    given = bench.connection(resource).options
+def options(harness: Harness, resource: str) -> str:
+    given = harness.connection(resource).options
     names = [field.name for field, _ in given.ListFields()]
-    claimed = bench.kubelet.heard.claimed.get(resource, pb.DevicePluginOptions())
+    claimed = harness.kubelet.heard.claimed.get(resource, pb.DevicePluginOptions())
     if unread := [field.name for field, _ in claimed.ListFields() if field.name not in names]:
         raise Failed(
             f"{' and '.join(unread)} is set only in RegisterRequest, whose options the kubelet "
@@ -31,7 +31,7 @@ def options(bench: Bench, resource: str) -> str:
         )
     if given.get_preferred_allocation_available:
         try:
-            _prefer(bench, resource, [_Wish(_healthy(bench, resource), [], 1)])
+            _prefer(harness, resource, [_Wish(_healthy(harness, resource), [], 1)])
         except CallFailed as error:  # any other error is for preferred-allocation to report
             if error.code == grpc.StatusCode.UNIMPLEMENTED:
                 raise Failed(
@@ -39,22 +39,22 @@ def options(bench: Bench, resource: str) -> str:
                     "not implemented, which fails pods; implement it, or clear the option"
                 ) from None
         except Broken:
-            bench.spoiled = True
+            harness.spoiled = True
             raise Skipped("GetPreferredAllocation fails; see preferred-allocation") from None
     if given.pre_start_required:
-        _pre_start(bench, resource)
+        _pre_start(harness, resource)
     return f"implements {' and '.join(names)}" if names else "asks for no optional call"
 
 
-def _pre_start(bench: Bench, resource: str) -> None:
-    ids = _healthy(bench, resource)[:1]
+def _pre_start(harness: Harness, resource: str) -> None:
+    ids = _healthy(harness, resource)[:1]
     try:
-        _allocate(bench, resource, [ids])
+        _allocate(harness, resource, [ids])
     except Broken:
-        bench.spoiled = True
+        harness.spoiled = True
         raise Skipped("PreStartContainer follows Allocate, which fails; see allocate") from None
     try:
-        bench.call(resource, "PreStartContainer", pb.PreStartContainerRequest(ids=ids))
+        harness.call(resource, "PreStartContainer", pb.PreStartContainerRequest(ids=ids))
     except CallFailed as error:
         raise Broken(
             f"pre_start_required is set and PreStartContainer gives {error.answer}, so no "
@@ -62,13 +62,13 @@ def _pre_start(bench: Bench, resource: str) -> None:
         ) from None
 
 
-def preferred_allocation(bench: Bench, resource: str) -> str:
-    if not bench.connection(resource).options.get_preferred_allocation_available:
+def preferred_allocation(harness: Harness, resource: str) -> str:
+    if not harness.connection(resource).options.get_preferred_allocation_available:
         raise Skipped("the plugin does not offer GetPreferredAllocation")
     chose = False
-    for wishes in _wishes(_healthy(bench, resource)):
+    for wishes in _wishes(_healthy(harness, resource)):
         try:
-            answers = _prefer(bench, resource, wishes)
+            answers = _prefer(harness, resource, wishes)
         except CallFailed as error:
             if error.code == grpc.StatusCode.UNIMPLEMENTED:
                 raise Skipped("GetPreferredAllocation is not implemented; see options") from None
@@ -111,21 +111,21 @@ def _judge_choice(wish: _Wish, ids: list[str]) -> None:
         )
 
 
-def allocate(bench: Bench, resource: str) -> str:
-    ids = _healthy(bench, resource)
-    _judge_allocation(bench, resource, [ids[:1]])
+def allocate(harness: Harness, resource: str) -> str:
+    ids = _healthy(harness, resource)
+    _judge_allocation(harness, resource, [ids[:1]])
     if len(ids) == 1:
         return "a valid answer for the one device"
-    _judge_allocation(bench, resource, [[ids[-1]], [ids[-2]]])
+    _judge_allocation(harness, resource, [[ids[-1]], [ids[-2]]])
     try:
-        _judge_allocation(bench, resource, [ids[:2]])
+        _judge_allocation(harness, resource, [ids[:2]])
     except CallFailed as error:  # one device to a container is a policy that plugins may have
         return f"valid answers, but two devices for one container give {error.answer}"
     return "valid answers for one device, two containers and two devices"
 
 
-def _judge_allocation(bench: Bench, resource: str, containers: list[list[str]]) -> None:
-    answers = _allocate(bench, resource, containers)
+def _judge_allocation(harness: Harness, resource: str, containers: list[list[str]]) -> None:
+    answers = _allocate(harness, resource, containers)
     _require_one_each("Allocate", len(containers), len(answers))
     for ids, answer in zip(containers, answers, strict=True):
         try:
@@ -150,9 +150,9 @@ def _validate(answer: pb.ContainerAllocateResponse) -> None:
             raise ValueError(f"variable name {name!r} must not be empty or contain '='")
 
 
-def allocate_unknown(bench: Bench, resource: str) -> str:
+def allocate_unknown(harness: Harness, resource: str) -> str:
     try:
-        _allocate(bench, resource, [[_UNKNOWN_ID]])
+        _allocate(harness, resource, [[_UNKNOWN_ID]])
     except CallFailed as error:
         return f"refused with {error.code.name}"
     raise Failed(
@@ -161,8 +161,8 @@ def allocate_unknown(bench: Bench, resource: str) -> str:
     )
 
 
-def _healthy(bench: Bench, resource: str) -> list[str]:
-    if not (ids := bench.connection(resource).healthy()):
+def _healthy(harness: Harness, resource: str) -> list[str]:
+    if not (ids := harness.connection(resource).healthy()):
         raise Skipped("no device is healthy; run this where the plugin finds one")
     return ids[:_MOST_OFFERED]
 
@@ -175,19 +175,19 @@ def _require_one_each(method: str, asked: int, answered: int) -> None:
         )
 
 
-def _prefer(bench: Bench, resource: str, wishes: list[_Wish]) -> list[list[str]]:
+def _prefer(harness: Harness, resource: str, wishes: list[_Wish]) -> list[list[str]]:
     request = pb.PreferredAllocationRequest()
     for wish in wishes:
         request.container_requests.add(
             available_ids=wish.available, must_include_ids=wish.required, allocation_size=wish.size
         )
-    response = bench.call(resource, "GetPreferredAllocation", request)
+    response = harness.call(resource, "GetPreferredAllocation", request)
     return [list(answer.ids) for answer in response.container_responses]
 
 
 def _allocate(
-    bench: Bench, resource: str, containers: list[list[str]]
+    harness: Harness, resource: str, containers: list[list[str]]
 ) -> Sequence[pb.ContainerAllocateResponse]:
     requests = [pb.ContainerAllocateRequest(ids=ids) for ids in containers]
-    response = bench.call(resource, "Allocate", pb.AllocateRequest(container_requests=requests))
+    response = harness.call(resource, "Allocate", pb.AllocateRequest(container_requests=requests))
     return list(response.container_responses)

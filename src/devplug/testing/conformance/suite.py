@@ -8,9 +8,9 @@ from functools import partial
 
 from devplug.model.errors import BadInput
 from devplug.testing.conformance import arrival, calls, lifecycle, lists
-from devplug.testing.conformance.bench import Bench
+from devplug.testing.conformance.harness import Harness
+from devplug.testing.conformance.recording_kubelet import Connection, RecordingKubelet
 from devplug.testing.conformance.results import Broken, CheckResult, Failed, Skipped, Status
-from devplug.testing.conformance.witness import Connection, Witness
 
 Command = Sequence[str | os.PathLike[str]]
 
@@ -45,35 +45,35 @@ def run(command: Command, timeout: float, settle: float) -> Generator[CheckResul
         raise BadInput("timeout must be above 0, settle at least 0, and both at most 3600 seconds")
     words = [os.fspath(word) for word in command]
     with (
-        Witness(timeout) as kubelet,
-        contextlib.closing(Bench(words, kubelet, timeout, settle)) as bench,
+        RecordingKubelet(timeout) as kubelet,
+        contextlib.closing(Harness(words, kubelet, timeout, settle)) as harness,
     ):
-        yield from _checks(bench)
+        yield from _checks(harness)
 
 
-def _checks(bench: Bench) -> Iterator[CheckResult]:
-    yield _judge(bench, arrival.registration, None, partial(arrival.registration, bench))
-    heard = bench.kubelet.heard
+def _checks(harness: Harness) -> Iterator[CheckResult]:
+    yield _judge(harness, arrival.registration, None, partial(arrival.registration, harness))
+    heard = harness.kubelet.heard
     resources = heard.names()
     for name in resources:
         for first in (arrival.resource_name, arrival.device_list):
-            yield _judge(bench, first, name, partial(first, bench, name))
+            yield _judge(harness, first, name, partial(first, harness, name))
         for look in _OF_LISTS:
-            yield _judge(bench, look, name, partial(_on_lists, look, heard.accepted.get(name)))
+            yield _judge(harness, look, name, partial(_on_lists, look, heard.accepted.get(name)))
     if not resources:
         for unmet in (arrival.resource_name, arrival.device_list, *_OF_LISTS, *_OF_RESOURCES):
-            yield _judge(bench, unmet, None, partial(_skip, "nothing registered"))
+            yield _judge(harness, unmet, None, partial(_skip, "nothing registered"))
     for name in resources:
         for one in _OF_RESOURCES:
-            yield _judge(bench, one, name, partial(_on_resource, one, bench, name))
+            yield _judge(harness, one, name, partial(_on_resource, one, harness, name))
     latecomers = set(heard.names()).difference(resources)
     for whole in _OF_THE_PLUGIN:
-        yield _judge(bench, whole, None, partial(_on_plugin, whole, bench))
+        yield _judge(harness, whole, None, partial(_on_plugin, whole, harness))
     for summary in (lifecycle.deadlines, lifecycle.stays_up):
-        yield _judge(bench, summary, None, partial(summary, bench))
-    for name in sorted(latecomers.union(bench.kubelet.heard.names()).difference(resources)):
+        yield _judge(harness, summary, None, partial(summary, harness))
+    for name in sorted(latecomers.union(harness.kubelet.heard.names()).difference(resources)):
         late = partial(_skip, "registered after the checks began; raise --settle")
-        yield _judge(bench, arrival.registration, name, late)
+        yield _judge(harness, arrival.registration, name, late)
 
 
 def _skip(reason: str) -> str:
@@ -86,22 +86,22 @@ def _on_lists(look: Callable[[lists.Lists], str], connection: Connection | None)
     return look(connection.lists.copy())
 
 
-def _on_resource(one: Callable[[Bench, str], str], bench: Bench, resource: str) -> str:
-    if resource not in bench.resources:
+def _on_resource(one: Callable[[Harness, str], str], harness: Harness, resource: str) -> str:
+    if resource not in harness.resources:
         raise Skipped(_UNLISTED)
-    bench.prepare()
-    return one(bench, resource)
+    harness.prepare()
+    return one(harness, resource)
 
 
-def _on_plugin(whole: Callable[[Bench], str], bench: Bench) -> str:
-    if not bench.resources:
+def _on_plugin(whole: Callable[[Harness], str], harness: Harness) -> str:
+    if not harness.resources:
         raise Skipped(_UNLISTED)
-    bench.prepare()
-    return whole(bench)
+    harness.prepare()
+    return whole(harness)
 
 
 def _judge(
-    bench: Bench, named_after: Callable[..., str], resource: str | None, body: Callable[[], str]
+    harness: Harness, named_after: Callable[..., str], resource: str | None, body: Callable[[], str]
 ) -> CheckResult:
     status: Status
     began, output = time.monotonic(), ""
@@ -110,8 +110,8 @@ def _judge(
     except Skipped as skip:
         status, reason = "skip", str(skip)
     except Broken as failure:
-        status, reason, output = "fail", str(failure), bench.tail()
-        bench.spoiled = True
+        status, reason, output = "fail", str(failure), harness.tail()
+        harness.spoiled = True
     except Failed as failure:
         status, reason, output = "fail", str(failure), failure.output
     return CheckResult(

@@ -153,7 +153,7 @@ class _Servers(Servers):
         return ""
 
 
-class Witness(Kubelet):
+class RecordingKubelet(Kubelet):
     def __init__(self, timeout: float) -> None:
         self._dial = min(timeout, _DIAL)
         self.heard = Registrations()

@@ -12,8 +12,8 @@ from google.protobuf.message import Message
 from devplug.daemon import defaults
 from devplug.model.names import some
 from devplug.testing.conformance.process import Process
+from devplug.testing.conformance.recording_kubelet import Connection, RecordingKubelet, describe
 from devplug.testing.conformance.results import Broken, Skipped
-from devplug.testing.conformance.witness import Connection, Witness, describe
 
 _PRE_START_DEADLINE = 30.0  # the only one that the real kubelet sets
 
@@ -28,9 +28,9 @@ class CallFailed(Broken):
         )
 
 
-class Bench:
+class Harness:
     def __init__(
-        self, command: Sequence[str], kubelet: Witness, timeout: float, settle: float
+        self, command: Sequence[str], kubelet: RecordingKubelet, timeout: float, settle: float
     ) -> None:
         self.kubelet, self.timeout, self.settle = kubelet, timeout, settle
         self.process: Process | None = None
