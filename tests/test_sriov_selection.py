@@ -10,8 +10,7 @@ from machines import REPOSITORY
 from pci_machines import PciMachine
 
 from devplug import Pool, Skipped
-from devplug.drivers.sriov import Sriov, ddp, ranges
-from devplug.linux import devlink
+from devplug.drivers.sriov import Sriov, ddp, devlink, ranges
 from devplug.linux.pci import PciBus
 
 TRUTH = json.loads((REPOSITORY / "tests/data/two-pf-two-numa.json").read_text())

@@ -9,8 +9,7 @@ import pytest
 from stand_ins import allocate
 
 from devplug.drivers.generic import Generic
-from devplug.drivers.sriov import Sriov, driver
-from devplug.linux import devlink
+from devplug.drivers.sriov import Sriov, devlink, driver
 
 KERNEL, VFIO = "intel.com/kernel", "intel.com/vfio"
 PCI = Path("/sys/bus/pci")

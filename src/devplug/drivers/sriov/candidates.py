@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 
-from devplug.linux import devlink, sysfs
+from devplug.drivers.sriov import devlink
+from devplug.linux import sysfs
 from devplug.linux.pci import PciBus, PciDevice, link_type
 
 _AUXILIARY = r"[^.:]+\.[^.]+\.\d+"  # driver, type and number

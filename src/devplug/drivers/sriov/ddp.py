@@ -4,8 +4,8 @@ import json
 import shutil
 import time
 
+from devplug.drivers.sriov import devlink
 from devplug.drivers.sriov.candidates import Candidate
-from devplug.linux import devlink
 
 _KEPT_FOR = 300.0  # a profile changes with a driver reload, and ddptool takes a process per VF
 _RETRY = 10.0
