@@ -1,9 +1,24 @@
+import copy
+import dataclasses
+import pickle
 from pathlib import Path
 
 import pytest
 
 import devplug
-from devplug import Device, DeviceNode, Edits, Mount, Pool, Volume
+from devplug import (
+    Allocation,
+    ConfigError,
+    Device,
+    DeviceNode,
+    Edits,
+    Mount,
+    Owner,
+    Pool,
+    Request,
+    Skipped,
+    Volume,
+)
 
 
 @pytest.mark.parametrize(
@@ -65,3 +80,42 @@ def test_identical_edits_collapse_and_conflicts_name_both_sides():
 def test_the_manual_covers_every_public_name():
     manual = (Path(__file__).parent.parent / "docs/plugins.md").read_text()
     assert [name for name in devplug.__all__ if name not in manual] == []
+
+
+EDITS = Edits(
+    nodes=[DeviceNode("/dev/a")],
+    mounts=[Mount("/a")],
+    volumes=[Volume("v", "/v")],
+    env={"A": "1"},
+    annotations={"b": "2"},
+)
+DEVICE = Device("a", numa=[0, 1], attributes={"k": 1}, edits=EDITS, replica_ids=["a0", "a1"])
+POOL = Pool("a.b/c", [DEVICE, Device("b")], links={("a", "b"): 1})
+COPIERS = [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+def test_values_survive_a_copy(copier):
+    held = {"id": "1", "resource": "a.b/c", "ids": ["a0"], "devices": [DEVICE]}
+    values = [
+        Request(pool=POOL, available=["b"], count=1, params={"p": [1]}),
+        Allocation(**held, owner=Owner(kind="pod", id="u"), memo={"m": {"n": 1}}),
+        Skipped("c", "why"),
+    ]
+    assert copier(values) == values
+    pool, error = copier((POOL, ConfigError("wrong", path=["a", 0])))
+    assert pool.by_id["a1"] is pool.devices[0]
+    assert (str(error), error.message, error.path) == ("a[0]: wrong", "wrong", ("a", 0))
+    assert dataclasses.asdict(pool)["devices"][0]["attributes"] == {"k": 1}
+
+
+@pytest.mark.parametrize("copier", [lambda value: value, *COPIERS])
+@pytest.mark.parametrize(
+    "change",
+    ["__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"],
+)
+def test_a_values_mappings_are_frozen_and_so_are_a_copys(copier, change):
+    pool = copier(POOL)
+    for frozen in (pool.by_id, pool.links, pool.devices[1].attributes, pool.devices[0].edits.env):
+        with pytest.raises(TypeError, match="frozen"):
+            getattr(frozen, change)("A")

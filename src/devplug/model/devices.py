@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from types import MappingProxyType
 
 from devplug.model.edits import NO_EDITS, Edits
-from devplug.model.frozen import mapping, nothing, put, sequence
+from devplug.model.frozen import FrozenDict, mapping, nothing, put, sequence
 from devplug.model.names import check_id, check_resource, check_text
 
 MAX_IDS = 100_000
@@ -85,7 +84,7 @@ class Pool:
         check_resource(self.resource)
         _check_edits(self.edits)
         put(self, "devices", sequence("devices", self.devices, Device))
-        put(self, "by_id", MappingProxyType(self._index()))
+        put(self, "by_id", FrozenDict(self._index()))
         put(self, "policy", check_policy(self.policy))
         put(self, "links", mapping("links", self.links))
         known = {device.id for device in self.devices} if self.links else set()

@@ -1,13 +1,28 @@
 """Copy what a caller passes into containers that cannot change afterwards."""
 
 from collections.abc import Iterable, Mapping
-from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 K = TypeVar("K")
 
-_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+
+class FrozenDict(dict[K, T]):
+    """Unlike a MappingProxyType, it can be pickled and copied, and is one object and not two."""
+
+    __slots__ = ()
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("this mapping is frozen; change a copy, made with dict()")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FrozenDict, (dict(self),)  # the default would set the items one by one
+
+
+_NOTHING: Mapping[Any, Any] = FrozenDict()
 
 put = object.__setattr__
 
@@ -21,7 +36,7 @@ def mapping(what: str, value: Mapping[K, T]) -> Mapping[K, T]:
         return value
     if not isinstance(value, Mapping):
         raise TypeError(f"{what} must be a mapping, not {type(value).__name__}")
-    return MappingProxyType(dict(value)) if value else _NOTHING
+    return FrozenDict(value) if value else _NOTHING
 
 
 def sequence(what: str, values: Iterable[T], kind: type[T]) -> tuple[T, ...]:
