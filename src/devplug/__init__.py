@@ -6,6 +6,7 @@ from devplug.model.allocations import Allocation, Owner, Request
 from devplug.model.devices import Device, Pool, Skipped
 from devplug.model.edits import DeviceNode, Edits, Mount, Volume
 from devplug.model.errors import ConfigError, Refusal
+from devplug.model.joined import Joined
 from devplug.plugin import Context, Plugin
 
 __version__ = "0.1.0"
@@ -17,6 +18,7 @@ __all__ = [
     "Device",
     "DeviceNode",
     "Edits",
+    "Joined",
     "Mount",
     "Owner",
     "Plugin",

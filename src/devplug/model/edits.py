@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import TypeVar
 
 from devplug.model.frozen import mapping, nothing, put, sequence
+from devplug.model.joined import Joined, join
 from devplug.model.names import check_cdi_name, check_path, check_text
 
 T = TypeVar("T")
@@ -116,7 +117,10 @@ class Edits:
         return frozenset([kind for kind in _KINDS if getattr(self, kind)])
 
     def merge(self, *others: "Edits") -> "Edits":
-        """Combine edits in order. A conflict raises a ValueError that names both sides."""
+        """Combine edits in order. A conflict raises a ValueError that names both sides.
+
+        The `Joined` values of one variable are joined.
+        """
         parts = [part for part in (self, *others) if part is not NO_EDITS]
         if len(parts) == 1:
             return parts[0]
@@ -124,7 +128,7 @@ class Edits:
         return Edits(
             nodes=[node for part in parts for node in part.nodes],
             mounts=[mount for part in parts for mount in part.mounts],
-            env=_unite("env", (pair for part in parts for pair in part.env.items())),
+            env=_unite_env([pair for part in parts for pair in part.env.items()]),
             annotations=_unite(
                 "annotation", (pair for part in parts for pair in part.annotations.items())
             ),
@@ -150,6 +154,23 @@ def _unite(what: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
         if (first := united.setdefault(key, value)) != value:
             raise ValueError(f"conflicting edits for {what} {key}: {first!r} and {value!r}")
     return united
+
+
+def _unite_env(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
+    items: dict[str, list[Joined]] = {}
+    for name, value in pairs:
+        if isinstance(value, Joined):
+            items.setdefault(name, []).append(value)
+            if (first := items[name][0]).separator != value.separator:
+                raise ValueError(
+                    f"conflicting edits for env {name}: {first!r} and {value!r}; use one separator"
+                )
+    if not items:
+        return _unite("env", pairs)
+    joined = {name: join(values, values[0].separator) for name, values in items.items()}
+    whole = ((name, joined[name] if isinstance(value, Joined) else value) for name, value in pairs)
+    # A plain value fixes the variable, so an equal one stays plain, whichever came first.
+    return _unite("env", whole) | {key: one for key, one in pairs if not isinstance(one, Joined)}
 
 
 def _one_per_path(items: tuple[Placed, ...]) -> tuple[Placed, ...]:
