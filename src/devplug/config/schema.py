@@ -4,16 +4,22 @@ import dataclasses
 import functools
 import types
 import typing
+from collections import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
-from devplug.config.scalars import Integer, Real, Typed
+from devplug.config.leaves import read_leaf, show, unreadable
 from devplug.model.errors import ConfigError, KeyPath, suggest
 
 T = TypeVar("T")
 
-_EXPECTED = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# What each kind of collection is built as.
+_COLLECTIONS: dict[Any, Any] = {
+    **dict.fromkeys((list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable), list),
+    **dict.fromkeys((set, abc.Set, abc.MutableSet), set),
+    frozenset: frozenset,
+    tuple: tuple,
+}
 
 
 def parse_section(
@@ -24,6 +30,7 @@ def parse_section(
     A field `mount_path` is the key `mountPath`, in any case. A `str` field gets an unquoted
     number as it was typed. An unknown or repeated key is an error, unless `on_unknown`
     takes it. A ConfigError or ValueError from `__post_init__` is given the path to its dataclass.
+    A value for a field whose type cannot be read raises a TypeError.
     """
     return typing.cast(T, _Reader(on_unknown).read(section, schema, ()))
 
@@ -33,21 +40,60 @@ class _Reader:
         self._on_unknown = on_unknown
 
     def read(self, value: Any, kind: Any, path: KeyPath) -> Any:
-        origin, inner = get_origin(kind), get_args(kind)
+        origin, inner = get_origin(kind) or kind, get_args(kind)
         if kind in (Any, object):
             return value
-        if origin in (typing.Union, types.UnionType) and len(inner) == 2 and type(None) in inner:
-            wanted = inner[inner[0] is type(None)]
-            return None if value is None else self.read(value, wanted, path)
+        if isinstance(kind, typing.NewType):
+            return self.read(value, kind.__supertype__, path)
+        if type(kind).__name__ == "TypeAliasType":  # a `type` statement, from Python 3.12 on
+            return self.read(value, kind.__value__, path)
+        if origin is Annotated:  # the second step checks the limits of a msgspec.Meta
+            return read_leaf(self.read(value, inner[0], path), kind, path)
+        if origin in (typing.Union, types.UnionType):
+            return self._either(value, inner, path)
         if dataclasses.is_dataclass(kind):
             return self._record(_shaped(value, Mapping, "a mapping", path), kind, path)
-        if origin in (list, Sequence):
-            items = enumerate(_shaped(value, list | tuple, "a list", path))
-            return [self.read(item, inner[0], (*path, index)) for index, item in items]
-        if origin in (dict, Mapping):
-            pairs = _shaped(value, Mapping, "a mapping", path).items()
-            return {key: self.read(item, inner[1], (*path, key)) for key, item in pairs}
-        return _scalar(value, kind, path)
+        if origin in _COLLECTIONS:
+            return self._collection(value, kind, path)
+        if origin in (dict, Mapping, abc.MutableMapping):
+            keys, items = inner or (Any, Any)
+            return {
+                self.read(key, keys, (*path, key)): self.read(item, items, (*path, key))
+                for key, item in _shaped(value, Mapping, "a mapping", path).items()
+            }
+        return read_leaf(value, kind, path)
+
+    def _either(self, value: Any, kinds: Sequence[Any], path: KeyPath) -> Any:
+        if value is None and type(None) in kinds:
+            return None
+
+        def rank(kind: Any) -> tuple[bool, bool]:
+            """The value's own type first, and text last, since any number would pass for it."""
+            return not (kind in (str, int, float, bool) and isinstance(value, kind)), kind is str
+
+        errors = []
+        for kind in sorted((one for one in kinds if one is not type(None)), key=rank):
+            try:
+                return self.read(value, kind, path)
+            except ConfigError as error:
+                errors.append(error)
+        if len((deepest := max(errors, key=lambda one: len(one.path))).path) > len(path):
+            raise deepest  # the shape was right
+        raise ConfigError("; or ".join(dict.fromkeys(one.message for one in errors)), path=path)
+
+    def _collection(self, value: Any, kind: Any, path: KeyPath) -> Any:
+        build, inner = _COLLECTIONS[get_origin(kind) or kind], get_args(kind) or (Any, ...)
+        given = _shaped(value, list | tuple | set | frozenset, "a list", path)
+        kinds = inner if build is tuple and ... not in inner else inner[:1] * len(given)
+        if len(kinds) != len(given):
+            raise ConfigError(f"expected a list of {len(kinds)}, not of {len(given)}", path=path)
+        items = [self.read(item, kinds[at], (*path, at)) for at, item in enumerate(given)]
+        try:
+            return build(items)
+        except TypeError as error:
+            if inner[0] in (Any, object):
+                raise ConfigError("expected a list of plain values", path=path) from None
+            raise unreadable(kind, path, f" ({error})") from None
 
     def _ignore(self, message: str, path: KeyPath) -> None:
         if self._on_unknown is None:
@@ -95,36 +141,7 @@ def fields_of(schema: Any) -> dict[str, _Field]:
     return found
 
 
-def _scalar(value: Any, kind: Any, path: KeyPath) -> Any:
-    import msgspec
-
-    base = get_args(kind)[0] if get_origin(kind) is Annotated else kind
-    plain = value
-    if base is str and isinstance(value, int | float):
-        plain = value.text if isinstance(value, Typed) else str(value).lower()
-    elif base is bool and isinstance(value, str):
-        plain = _TRUTHS.get(value.lower(), value)
-    elif isinstance(value, Integer | Real):
-        plain = int(value) if isinstance(value, Integer) else float(value)
-    try:
-        return msgspec.convert(plain, kind, strict=base not in (int, float))
-    except msgspec.ValidationError as error:
-        if get_origin(kind) is Literal:
-            message = f"{_show(value)} is unknown; {suggest(str(value), map(str, get_args(kind)))}"
-        elif kind in _EXPECTED:
-            message = f"expected {_EXPECTED[kind]}, not {_show(value)}"
-        else:
-            message = f"{str(error)[0].lower()}{str(error)[1:]}; found {_show(value)}"
-        raise ConfigError(message, path=path) from None
-
-
 def _shaped(value: Any, shape: Any, name: str, path: KeyPath) -> Any:
     if not isinstance(value, shape):
-        raise ConfigError(f"expected {name}, not {_show(value)}", path=path)
+        raise ConfigError(f"expected {name}, not {show(value)}", path=path)
     return value
-
-
-def _show(value: object) -> str:
-    if isinstance(value, Mapping | list):
-        return "a list" if isinstance(value, list) else "a mapping"
-    return "nothing" if value is None else f"{value!r:.100}"
