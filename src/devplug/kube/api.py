@@ -5,7 +5,8 @@ import functools
 import logging
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from devplug.model.errors import BadInput, Refusal, missing_extra
 
@@ -14,14 +15,17 @@ Object = dict[str, Any]
 _WATCH_SECONDS = 300
 
 
-class Kind(NamedTuple):
+@dataclass(frozen=True)
+class Kind:
     group: str
     name: str
     namespaced: bool
+    _: KW_ONLY
+    version: str = "v1"
+    plural: str = ""  # needed where it is not the name and an "s", as for DeviceClass
 
-    @property
-    def plural(self) -> str:
-        return f"{self.name.lower()}s"
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "plural", self.plural or f"{self.name.lower()}s")
 
 
 POD, NODE, CONFIG_MAP = Kind("", "Pod", True), Kind("", "Node", False), Kind("", "ConfigMap", True)
@@ -125,7 +129,7 @@ def _resource(kind: Kind) -> Any:
     from lightkube import generic_resource as generic
 
     base = generic.GenericNamespacedResource if kind.namespaced else generic.GenericGlobalResource
-    info = generic.create_api_info(kind.group, "v1", kind.name, kind.plural)
+    info = generic.create_api_info(kind.group, kind.version, kind.name, kind.plural)
     return type(kind.name, (base,), {"_api_info": info})
 
 
