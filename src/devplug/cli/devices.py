@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from devplug.cli import options, tables
+from devplug.cli.dra_warnings import dra_warnings
 from devplug.daemon import defaults, logs
 from devplug.daemon.settings import machine_root
 from devplug.daemon.survey import survey
@@ -35,7 +36,7 @@ def command(
     logs.configure("text", "warn")
     file, build = options.sources(config, references)
     plugins, state = build(file.document if file else None), defaults.path("state_dir", state_dir)
-    show(plugins, machine_root(root), state, hook_timeout, why=why, output=output)
+    show(plugins, machine_root(root), state, hook_timeout, why=why, output=output, dra=True)
 
 
 def show(
@@ -46,6 +47,7 @@ def show(
     *,
     why: bool = True,
     output: str = "text",
+    dra: bool = False,  # whether these plugins could be served there
 ) -> None:
     timing = Timing(hook_timeout=hook_timeout)
     runtime = Runtime(root=root, state_dir=state_dir, target="kubelet", dry_run=True, timing=timing)
@@ -54,4 +56,6 @@ def show(
         click.echo(json.dumps(found, indent=2))
     else:
         tables.devices(found, why=why)
+    for warning in dra_warnings(found["pools"]) if dra else ():
+        click.echo(f"devplug: warning: {logs.printable(warning)}", err=True)
     sys.exit(1 if found["problems"] else 0)

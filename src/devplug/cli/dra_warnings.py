@@ -1,0 +1,29 @@
+"""The attributes that the DRA target would leave out, told before any cluster is involved."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from devplug.engine.offers import Offer
+from devplug.model.devices import Device, Pool
+from devplug.targets.dra.names import driver_name
+from devplug.targets.dra.slices import layout
+
+
+def dra_warnings(pools: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """`pools` are those of the report of `devices`."""
+    for pool in pools:
+        resource = pool["resource"]
+        offer = Offer(Pool(resource, [_stand_in(device) for device in pool["devices"]]))
+        for name, rule in layout(offer, driver_name(resource)).dropped.items():
+            yield f"on DRA, {resource} would lose the attribute {name!r:.100}: {rule}"
+
+
+def _stand_in(device: Mapping[str, Any]) -> Device:
+    """Healthy, since an unhealthy one is published later. One replica stands for all."""
+    return Device(
+        device["id"],
+        numa=device["numa"],
+        parent=device["parent"],
+        attributes=device["attributes"],
+        replica_ids=[device["id"]] if device["replicas"] > 1 else (),
+    )
