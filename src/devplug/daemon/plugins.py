@@ -12,6 +12,14 @@ from devplug.plugin import Plugin, check_plugin
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
+# They are entry points too, but importlib.metadata would cost the daemon 1.7 MiB.
+BUILT_IN = {
+    "ascend": "devplug.drivers.ascend:Ascend",
+    "generic": "devplug.drivers.generic:Generic",
+    "nvidia": "devplug.drivers.nvidia:Nvidia",
+    "sriov": "devplug.drivers.sriov:Sriov",
+}
+
 
 class PluginBuilder:
     """A plugin whose section has not changed is given again, so a reload leaves it running."""
@@ -56,9 +64,7 @@ class PluginBuilder:
         return plugin
 
     def _driver(self, name: str) -> type[Plugin]:
-        from importlib.metadata import entry_points
-
-        drivers = {entry.name: entry.value for entry in entry_points(group="devplug.drivers")}
+        drivers = BUILT_IN if name in BUILT_IN else BUILT_IN | _installed()
         if name not in drivers:
             hint = suggest(name, [*drivers, *self._named])
             if name.lower() in ("devices", "device", "domain"):
@@ -67,6 +73,12 @@ class PluginBuilder:
                 hint = "put it under `sriov:`, or use `devplug compat sriov [--why]`"
             raise ConfigError(f"no driver or --plugin has this name; {hint}")
         return _load(*drivers[name].split(":"))
+
+
+def _installed() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {entry.name: entry.value for entry in entry_points(group="devplug.drivers")}
 
 
 def _import(reference: str) -> type[Plugin]:
