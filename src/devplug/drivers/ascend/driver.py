@@ -183,7 +183,8 @@ class Ascend(Plugin):
                 listed = device_info.in_quarantine(data(cluster.device_info), catalogue)
                 self._health.quarantined.seen(listed)
             used = {part.phy for one in held if now.is_live(one) for part in one.parts}
-            verdicts = self._health.judge(catalogue.chips.values(), self._rules, used, time.time())
+            chips = catalogue.chips.values()
+            verdicts = self._health.judge(chips, self._rules, used, time.monotonic())
             return now._replace(verdicts=verdicts)
 
     def _adopt(self, now: Snapshot) -> None:

@@ -1,6 +1,7 @@
 """Turns each chip's fault codes, over time, into a verdict."""
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from typing import NamedTuple
@@ -15,7 +16,12 @@ _LINK_RECOVERY = 60.0
 
 class Fault(NamedTuple):
     level: str
-    since: float  # Unix time
+    since: float  # Unix time, only to be published
+
+
+class _Onset(NamedTuple):
+    monotonic: float
+    unix: float
 
 
 class Verdict(NamedTuple):
@@ -51,7 +57,7 @@ class Health:
     def __init__(self, config: Section) -> None:
         self.quarantined, self.recovering, self.network_recovering = Latch(), Latch(), Latch()
         self.stows, self._linkdown_timeout = config.auto_stowing, config.linkdown_timeout
-        self._since: dict[int, dict[int, float]] = defaultdict(dict)  # by chip, then code
+        self._since: dict[int, dict[int, _Onset]] = defaultdict(dict)  # by chip, then code
         self._onsets: dict[tuple[int, int], list[float]] = defaultdict(list)
         self._link_down: dict[int, tuple[Fault, float]] = {}  # with when it was last seen
         self._faulty: set[int] = set()
@@ -59,14 +65,15 @@ class Health:
     def judge(
         self, chips: Iterable[Chip], rules: Rules, used: Set[int], now: float
     ) -> dict[int, Verdict]:
+        """`now` is on the monotonic clock."""
         return {chip.phy: self._judge(chip, rules, chip.phy in used, now) for chip in chips}
 
     def _judge(self, chip: Chip, rules: Rules, used: bool, now: float) -> Verdict:
-        phy, earlier = chip.phy, self._since[chip.phy]
-        since = self._since[phy] = {code: earlier.get(code, now) for code in sorted(chip.codes)}
+        phy, earlier, onset = chip.phy, self._since[chip.phy], _Onset(now, time.time())
+        since = self._since[phy] = {code: earlier.get(code, onset) for code in sorted(chip.codes)}
         for code in since.keys() - earlier.keys() - {LINK_DOWN}:
             self._began(phy, code, rules, now)
-        faults = {code: Fault(rules.level(code), when) for code, when in since.items()}
+        faults = {code: Fault(rules.level(code), when.unix) for code, when in since.items()}
         faults.pop(LINK_DOWN, None)
         link_down = self._link(chip, since.get(LINK_DOWN), rules, now)
         harmless = (*levels.HARMLESS, *[levels.PRE_SEPARATE] * used)
@@ -104,13 +111,14 @@ class Health:
             self.quarantined.add(phy)
             self._onsets.pop((phy, code), None)
 
-    def _link(self, chip: Chip, since: float | None, rules: Rules, now: float) -> Fault | None:
+    def _link(self, chip: Chip, since: _Onset | None, rules: Rules, now: float) -> Fault | None:
         """A link counts as down only after a while, and as up only after a longer one."""
         phy, raised = chip.phy, self._link_down.get(chip.phy)
-        if since is not None and (raised or now - since >= self._linkdown_timeout):
+        if since is not None and (raised or now - since.monotonic >= self._linkdown_timeout):
             if not raised:
                 self._began(phy, LINK_DOWN, rules, now)
-            self._link_down[phy] = raised[0] if raised else Fault(levels.PRE_SEPARATE, since), now
+            fault = raised[0] if raised else Fault(levels.PRE_SEPARATE, since.unix)
+            self._link_down[phy] = fault, now
         elif raised and now - raised[1] >= _LINK_RECOVERY:
             del self._link_down[phy]
             self._stow(chip, self.network_recovering)

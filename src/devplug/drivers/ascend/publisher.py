@@ -23,6 +23,7 @@ class Publisher:
         self._now: Snapshot | None = None
         self._node: Object = {}
         self._node_read = float("-inf")
+        self._written = time.monotonic()
         self._latches = {
             "huawei.com/Ascend910-Recover": health.recovering,
             "huawei.com/Ascend910-NetworkRecover": health.network_recovering,
@@ -103,7 +104,9 @@ class Publisher:
         health.quarantined.seen(device_info.in_quarantine(there, now.catalogue))
         facts = now, health.quarantined.chips, health.recovering.chips
         last = device_info.update_time(there)
-        if there == device_info.content(*facts, last) and clock - last < _REWRITE:
+        # ClusterD judges by the stamp; a clock that was set back must not end the rewrites.
+        age = max(clock - last, time.monotonic() - self._written)
+        if there == device_info.content(*facts, last) and age < _REWRITE:
             return
         metadata: Object = next((one["metadata"] for one in mirror.items.values()), {})
         labels = metadata.get("labels", {}) | {"mx-consumer-cim": "true"}
@@ -114,3 +117,4 @@ class Publisher:
             "data": device_info.content(*facts, max(clock, last + 1)),
         }
         mirror.note(await self._cluster.api.put(CONFIG_MAP, body))
+        self._written = time.monotonic()

@@ -21,7 +21,7 @@ _RELAPSES, _RELAPSE_WINDOW = 3, 3600.0
 
 class Fault(NamedTuple):
     xid: int
-    when: float  # Unix time
+    seen: float  # on the monotonic clock, which all processes of one boot share
     lasting: bool
     boot: str
 
@@ -41,16 +41,17 @@ class Faults:
         for path in self._directory.glob("fault-*.json") if self._directory else ():
             try:
                 stored = json.loads(path.read_bytes())
-                scope, fault = Scope(*stored["scope"]), Fault(**stored["fault"])
-                self._faults[scope] = fault._replace(when=float(fault.when))
+                scope, fault, now = Scope(*stored["scope"]), stored["fault"], time.monotonic()
+                seen = min(float(stored.get("monotonic", now)), now)
+                self._faults[scope] = Fault(fault["xid"], seen, fault["lasting"], fault["boot"])
                 self._stored.add(scope)
             except (OSError, ValueError, TypeError, LookupError):  # in doubt, the card is bad
                 card = path.stem.removeprefix("fault-").partition("_")[0]
-                self._faults[Scope(card)] = Fault(0, time.time(), False, self._boot)
+                self._faults[Scope(card)] = Fault(0, time.monotonic(), False, self._boot)
 
     def record(self, scope: Scope, xid: int) -> None:
         with self._lock:
-            now, standing = time.time(), self._faults.get(scope)
+            now, standing = time.monotonic(), self._faults.get(scope)
             onsets = [one for one in self._onsets.get(scope, ()) if now - one < _RELAPSE_WINDOW]
             self._onsets[scope] = onsets = onsets if standing else [*onsets, now]
             if standing and standing.lasting and standing.boot == self._boot:
@@ -58,7 +59,7 @@ class Faults:
             lasting = xid in _LASTING or len(onsets) >= _RELAPSES
             self._faults[scope] = Fault(xid, now, lasting, self._boot)
             if (
-                lasting or not standing or int(now) != int(standing.when)
+                lasting or not standing or int(now) != int(standing.seen)
             ):  # once a second, in a storm
                 self._store(scope)
 
@@ -93,10 +94,13 @@ class Faults:
     def _is_due(self, scope: Scope, fault: Fault) -> bool:
         if fault.boot != self._boot or (scope in self._stored and not self._path(scope).exists()):
             return True
-        return not fault.lasting and abs(time.time() - fault.when) >= self._recovery
+        return not fault.lasting and time.monotonic() - fault.seen >= self._recovery
 
     def _store(self, scope: Scope) -> None:
-        content = json.dumps({"scope": scope, "fault": self._faults[scope]._asdict()})
+        xid, seen, lasting, boot = self._faults[scope]
+        # After a rollback, 0.1.0 needs exactly these keys in "fault".
+        fault = {"xid": xid, "when": time.time(), "lasting": lasting, "boot": boot}
+        content = json.dumps({"scope": scope, "fault": fault, "monotonic": seen})
         try:
             self._directory = self._context.state_dir
             publish(self._path(scope), content.encode(), 0o600)

@@ -1,0 +1,106 @@
+"""The drivers' decisions while the wall clock is set forward and back."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+from npu_machines import LINK_DOWN, SEPARATE
+
+from devplug.drivers.ascend import Ascend, driver, health, publisher
+from devplug.drivers.nvidia import faults
+from devplug.drivers.nvidia.xids import Scope
+
+CARD, DAY = SimpleNamespace(uuid="GPU-0"), 86_400
+
+
+@pytest.fixture
+def clocks(monkeypatch):
+    now = SimpleNamespace(wall=1_700_000_000.0, steady=1000.0)
+    time = SimpleNamespace(time=lambda: now.wall, monotonic=lambda: now.steady)
+    for module in (faults, driver, health, publisher):
+        monkeypatch.setattr(module, "time", time)
+    return now
+
+
+@pytest.fixture
+def context(tmp_path):
+    return SimpleNamespace(root=tmp_path, state_dir=tmp_path, dry_run=False, report=print)
+
+
+def trouble(known):
+    known.review({CARD.uuid: CARD}, lambda _: "")
+    return known.trouble(CARD, None)
+
+
+@pytest.mark.parametrize("jump", [DAY, -DAY])
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_gpu_recovers_after_its_seconds(clocks, context, jump, restart):
+    known = faults.Faults(context, 60)
+    known.record(Scope(CARD.uuid), 63)
+    clocks.wall += jump
+    clocks.steady += 59
+    known = faults.Faults(context, 60) if restart else known
+    assert "XID 63" in trouble(known)
+    clocks.steady += 1
+    assert trouble(known) == ""
+
+
+def test_a_gpus_relapses_are_counted_across_a_jump(clocks, context):
+    known = faults.Faults(context, 60)
+    for _ in range(3):
+        assert trouble(known) == ""
+        known.record(Scope(CARD.uuid), 63)
+        clocks.wall += DAY
+        clocks.steady += 60
+    assert "reboot, or reset" in trouble(known)
+
+
+def test_a_fault_file_of_the_first_release_is_read_and_its_keys_are_kept(clocks, context):
+    fault = {"xid": 63, "when": clocks.wall, "lasting": False, "boot": ""}
+    path = context.state_dir / f"fault-{CARD.uuid}.json"
+    path.write_text(json.dumps({"scope": Scope(CARD.uuid), "fault": fault}))
+    known = faults.Faults(context, 60)
+    assert "XID 63" in trouble(known)
+    clocks.steady += 60
+    assert trouble(known) == ""
+    known.record(Scope(CARD.uuid), 63)
+    assert json.loads(path.read_text())["fault"] == fault
+
+
+@pytest.fixture
+def ascend(kubelet, machine, npus, clocks):
+    npus.plug("910B", 1).fault(0, LINK_DOWN, SEPARATE)
+    plugin = Ascend.from_config({})
+    kubelet.serve(plugin, root=machine.root)
+    return plugin
+
+
+def test_a_chips_link_times_out_by_elapsed_time_and_shows_the_date(ascend, clocks):
+    began = clocks.wall
+    clocks.wall += DAY
+    assert not ascend._look().verdicts[0].link_down
+    clocks.steady += 20
+    verdict = ascend._look().verdicts[0]
+    assert [one.since for one in (verdict.link_down, *verdict.faults.values())] == [began] * 2
+
+
+def test_the_config_map_stays_fresh_after_the_clock_is_set_back(ascend, context, clocks):
+    written, now = [], ascend._look()._replace(pods_known=True)
+
+    async def put(_, body):
+        written.append(clocks.steady)
+        return body
+
+    async def main():
+        mirror = SimpleNamespace(synced=True, items={})
+        mirror.note = lambda body: mirror.items.update(only=body)
+        api = SimpleNamespace(put=put)
+        cluster = SimpleNamespace(device_info=mirror, device_info_name="node", api=api)
+        writer = publisher.Publisher(context, cluster, ascend._health)
+        for clocks.steady in (1000, 1299, 1300, 1301):
+            await writer._write_config_map(now)
+            clocks.wall -= DAY
+
+    asyncio.run(main())
+    assert written == [1000, 1300]
