@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import islice
 
 from devplug.model.edits import NO_EDITS, Edits
-from devplug.model.frozen import FrozenDict, mapping, nothing, put, sequence
+from devplug.model.frozen import FrozenDict, each, mapping, nothing, put, sequence
 from devplug.model.names import check_id, check_resource, check_text
 
 MAX_IDS = 100_000
@@ -45,7 +46,11 @@ class Device:
                 raise ValueError(f"numa of device {self.id!r} must be below 1024, as in Linux")
             put(self, "numa", nodes[0] if len(nodes) == 1 else tuple(nodes) or None)
         if self.replica_ids != ():
-            replicas = sequence("replica_ids", self.replica_ids, str)
+            replicas = list(islice(each("replica_ids", self.replica_ids, str), MAX_IDS + 1))
+            if len(replicas) > MAX_IDS:
+                raise ValueError(
+                    f"device {self.id!r} has more than {MAX_IDS:,} IDs; use fewer replicas"
+                )
             put(self, "replica_ids", tuple(map(check_id, replicas)))
         put(self, "attributes", mapping("attributes", self.attributes))
         for name, value in self.attributes.items():
@@ -83,7 +88,7 @@ class Pool:
     def __post_init__(self) -> None:
         check_resource(self.resource)
         _check_edits(self.edits)
-        put(self, "devices", sequence("devices", self.devices, Device))
+        put(self, "devices", self._within_the_limit())
         put(self, "by_id", FrozenDict(self._index()))
         put(self, "policy", check_policy(self.policy))
         put(self, "links", mapping("links", self.links))
@@ -96,6 +101,16 @@ class Pool:
             if self.links.get((pair[1], pair[0]), score) != score:
                 raise ValueError(f"link {pair!r} must have one score for both directions")
 
+    def _within_the_limit(self) -> tuple[Device, ...]:
+        devices, count = [], 0
+        for device in each("devices", self.devices, Device):
+            if (count := count + len(device.ids)) > MAX_IDS:
+                raise ValueError(
+                    f"{self.resource} offers more than {MAX_IDS:,} IDs; use fewer replicas"
+                )
+            devices.append(device)
+        return tuple(devices)
+
     def _index(self) -> dict[str, Device]:
         index: dict[str, Device] = {}
         seen: set[str] = set()
@@ -107,10 +122,6 @@ class Pool:
                 if offered in index:
                     raise ValueError(f"{self.resource} offers the ID {offered!r} twice")
                 index[offered] = device
-            if len(index) > MAX_IDS:
-                raise ValueError(
-                    f"{self.resource} offers more than {MAX_IDS:,} IDs; use fewer replicas"
-                )
         return index
 
 

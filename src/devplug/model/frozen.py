@@ -1,6 +1,6 @@
 """Copy what a caller passes into containers that cannot change afterwards."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -40,12 +40,28 @@ def mapping(what: str, value: Mapping[K, T]) -> Mapping[K, T]:
 
 
 def sequence(what: str, values: Iterable[T], kind: type[T]) -> tuple[T, ...]:
+    items = tuple(_iterable(what, values, kind))
+    for item in items:
+        if not isinstance(item, kind):
+            raise _stranger(what, item, kind)
+    return items
+
+
+def each(what: str, values: Iterable[T], kind: type[T]) -> Iterator[T]:
+    """As `sequence`, for a caller that stops at a limit before a generator has made the rest."""
+    for item in _iterable(what, values, kind):
+        if not isinstance(item, kind):
+            raise _stranger(what, item, kind)
+        yield item
+
+
+def _iterable(what: str, values: Iterable[T], kind: type[T]) -> Iterable[T]:
     if type(values) not in (list, tuple) and (
         isinstance(values, str) or not isinstance(values, Iterable)
     ):
         raise TypeError(f"{what} must be a list of {kind.__name__}, not {values!r}")
-    items = tuple(values)
-    for item in items:
-        if not isinstance(item, kind):
-            raise TypeError(f"{what} must be a list of {kind.__name__}, but holds {item!r}")
-    return items
+    return values
+
+
+def _stranger(what: str, item: object, kind: type) -> TypeError:
+    return TypeError(f"{what} must be a list of {kind.__name__}, but holds {item!r}")

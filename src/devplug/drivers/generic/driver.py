@@ -12,7 +12,7 @@ from devplug.drivers import refuse_params
 from devplug.drivers.generic.links import Links
 from devplug.drivers.generic.paths import PathGroup
 from devplug.drivers.generic.schema import MAX_IDS, Section
-from devplug.drivers.generic.units import Miss, first_wins
+from devplug.drivers.generic.units import Miss, Unit, count_ids, first_wins
 from devplug.drivers.generic.usb import UsbGroups
 from devplug.linux import usb
 from devplug.linux.watch import Watcher
@@ -65,11 +65,12 @@ class Generic(Plugin):
         for resource, groups in self._paths.items():
             found = [one for group in groups for one in group.find(self._root, self._watcher.add)]
             found += self._usb[resource].find(attached)
-            devices = _last_wins(one for one in found if isinstance(one, Device))
+            units = [one for one in found if isinstance(one, Unit)]
             misses = [one for one in found if isinstance(one, Miss)]
-            if sum(len(device.ids) for device in devices) > MAX_IDS:
+            if count_ids(units) > MAX_IDS:
                 misses.append(Miss("every group", f"over {MAX_IDS:,} IDs in all; lower `count`"))
-                devices = []
+                units = []
+            devices = _last_wins(unit.device() for unit in units)
             self._explain(resource, [] if devices else misses)
             yield Pool(
                 resource, [self._unless_held(one, held) for one in devices] if held else devices

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import cycle, islice
 
-from devplug import Device, DeviceNode, Edits, Mount
+from devplug import DeviceNode, Edits, Mount
 from devplug.drivers.generic.schema import MAX_IDS, Group, PathRule
 from devplug.drivers.generic.units import Miss, Unit, container_path, first_wins
 
@@ -12,9 +12,9 @@ class PathGroup:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._rules: list[PathRule] = []  # those in force: optional ones come and go
-        self._known: dict[tuple[str, ...], Device] = {}  # one plug must not cost 1,000 hashes
+        self._known: dict[tuple[str, ...], Unit] = {}  # one plug must not cost 1,000 hashes
 
-    def find(self, root: str, visit: Callable[[str], None]) -> Iterator[Device | Miss]:
+    def find(self, root: str, visit: Callable[[str], None]) -> Iterator[Unit | Miss]:
         found: list[tuple[PathRule, list[str]]] = []
         for rule in self._group.paths:
             matches = rule.glob.matches(root, visit)
@@ -36,17 +36,17 @@ class PathGroup:
             if units and not rule.all:
                 why = "another path of its group has too few matches; raise that one's `limit`"
                 yield from (Miss(path, why) for path in matches[units:])
-        yield from self._devices(found, units)
+        yield from self._units(found, units)
 
-    def _devices(self, found: list[tuple[PathRule, list[str]]], units: int) -> list[Device]:
+    def _units(self, found: list[tuple[PathRule, list[str]]], units: int) -> list[Unit]:
         if (rules := [rule for rule, _ in found]) != self._rules:
             self._rules, self._known = rules, {}
         columns = (["\0".join(paths)] if rule.all else paths for rule, paths in found)
         rows = islice(zip(*map(cycle, columns), strict=False), units)
-        self._known = {row: self._known.get(row) or self._device(row) for row in rows}
+        self._known = {row: self._known.get(row) or self._unit(row) for row in rows}
         return list(self._known.values())
 
-    def _device(self, row: tuple[str, ...]) -> Device:
+    def _unit(self, row: tuple[str, ...]) -> Unit:
         nodes, mounts, identity = [], [], ""
         for rule, cell in zip(self._rules, row, strict=True):
             identity += rule.path if rule.all else cell  # so the ID outlasts a change of matches
@@ -58,7 +58,7 @@ class PathGroup:
                     node = DeviceNode(path, container_path=inside, permissions=rule.permissions)
                     nodes.append(node)
         edits = Edits(nodes=first_wins(nodes), mounts=first_wins(mounts))
-        return Unit(identity, edits).device(self._group.count)
+        return Unit(identity, self._group.count, edits)
 
 
 def _is_utf8(path: str) -> bool:

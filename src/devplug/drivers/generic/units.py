@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from hashlib import sha1
 from typing import NamedTuple, TypeVar
 
@@ -10,13 +11,21 @@ from devplug import Device, DeviceNode, Edits, Mount
 Placed = TypeVar("Placed", DeviceNode, Mount)
 
 
-class Unit(NamedTuple):
+@dataclass(slots=True)
+class Unit:
     identity: str  # what is hashed into its IDs
+    count: int
     edits: Edits
     attributes: tuple[tuple[str, str], ...] = ()
+    _device: Device | None = field(default=None, init=False)
 
-    def device(self, count: int) -> Device:
-        name = self.identity.encode()
+    def device(self) -> Device:
+        """Made on demand, so that IDs can be counted before they are hashed."""
+        self._device = self._device or self._build()
+        return self._device
+
+    def _build(self) -> Device:
+        name, count = self.identity.encode(), self.count
         ids = [sha1(b"%d%b" % (n, name), usedforsecurity=False).hexdigest() for n in range(count)]
         return Device(
             ids[0],
@@ -29,6 +38,14 @@ class Unit(NamedTuple):
 class Miss(NamedTuple):
     what: str
     why: str
+
+
+def count_ids(units: Iterable[Unit]) -> int:
+    """Units of one identity have the same IDs, as far as their counts reach."""
+    counts: dict[str, int] = {}
+    for unit in units:
+        counts[unit.identity] = max(unit.count, counts.get(unit.identity, 0))
+    return sum(counts.values())
 
 
 def container_path(mount_path: str, host_path: str) -> str:

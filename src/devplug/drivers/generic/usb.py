@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from hashlib import sha1
 
-from devplug import Device, DeviceNode, Edits
+from devplug import DeviceNode, Edits
 from devplug.drivers.generic.links import Links
 from devplug.drivers.generic.schema import Group, UsbRule
 from devplug.drivers.generic.units import Miss, Unit, container_path, first_wins
@@ -24,7 +24,7 @@ class UsbGroups:
     def __init__(self, groups: Sequence[Group], root: str, links: Links) -> None:
         self._groups, self._root, self._links = groups, root, links
 
-    def find(self, attached: list[UsbDevice]) -> Iterator[Device | Miss]:
+    def find(self, attached: list[UsbDevice]) -> Iterator[Unit | Miss]:
         chosen: list[tuple[Group, UsbRule, UsbDevice]] = []
         for group in self._groups:
             whole: list[str] = []
@@ -37,14 +37,14 @@ class UsbGroups:
                     whole += (one.node for one in matches)
             if whole:
                 edits = Edits(nodes=[DeviceNode(path) for path in whole])
-                yield Unit("".join(whole), edits).device(group.count)
+                yield Unit("".join(whole), group.count, edits)
         if chosen or self._links.current:
             yield from self._one_by_one(chosen)
 
-    def _one_by_one(self, chosen: list[tuple[Group, UsbRule, UsbDevice]]) -> list[Device | Miss]:
+    def _one_by_one(self, chosen: list[tuple[Group, UsbRule, UsbDevice]]) -> list[Unit | Miss]:
         identities = self._identities([(rule, usb) for _, rule, usb in chosen])
         wanted = {_link(identity, "port"): port for port, identity in identities.items()}
-        found: list[Device | Miss] = []
+        found: list[Unit | Miss] = []
         ready = []
         for group, rule, usb in chosen:
             nodes = self._nodes(rule, usb)
@@ -68,7 +68,7 @@ class UsbGroups:
                 "port": usb.port,
                 "nodes": " ".join(node.host_path for _, node in nodes),
             }
-            found.append(Unit(identity, Edits(nodes=given), (*facts.items(),)).device(group.count))
+            found.append(Unit(identity, group.count, Edits(nodes=given), (*facts.items(),)))
         return found
 
     def _identities(self, chosen: list[tuple[UsbRule, UsbDevice]]) -> dict[str, str]:

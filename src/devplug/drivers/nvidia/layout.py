@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from devplug import Refusal, Skipped
 from devplug.drivers.nvidia.cards import Card, Slice
-from devplug.drivers.nvidia.schema import DOMAIN, Pattern, Replicated, Section
+from devplug.drivers.nvidia.schema import DOMAIN, MAX_IDS, Pattern, Replicated, Section
 
 GPU = f"{DOMAIN}/gpu"
 
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 
 def arrange(cards: Collection[Card], config: Section) -> Layout:
-    """Raises Refusal for a MIG layout that the strategy cannot offer."""
+    """Raises Refusal for a MIG layout or a sharing that cannot be offered."""
     layout, single = Layout({}, []), config.flags.mig_strategy == "single"
     if single:
         _check_uniform(cards)
@@ -95,6 +95,11 @@ def _share(layout: Layout, entries: Sequence[Replicated]) -> None:
         raise Refusal(
             f"{both[0]} would have whole and shared devices; give the shared another name"
         )
+    for resource, gpus in shared.items():
+        if (count := sum(gpu.replicas for gpu in gpus)) > MAX_IDS:
+            raise Refusal(
+                f"{resource} would have {count:,} IDs, and may have {MAX_IDS:,}; lower `replicas`"
+            )
     layout.resources.update(shared)
 
 

@@ -9,6 +9,7 @@ from devplug import ConfigError, parse_section
 
 DOMAIN = "nvidia.com"
 MAX_REPLICAS = 65_536  # of one device
+MAX_IDS = 100_000  # of one resource, as in any Pool
 
 STRATEGIES = ("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")
 
