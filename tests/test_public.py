@@ -8,6 +8,7 @@ import click
 from machines import REPOSITORY
 
 import devplug
+import devplug.linux
 import devplug.testing
 import devplug.topology
 from devplug.cli import main
@@ -46,6 +47,19 @@ def names():
                     )
 
 
+def linux_names(module=devplug.linux):
+    for name in module.__all__:
+        value, path = getattr(module, name), f"{module.__name__}.{name}"
+        if inspect.ismodule(value):
+            yield from linux_names(value)
+            continue
+        yield f"{path}({parameters(value)})" if callable(value) else path
+        members = {*vars(value), *inspect.get_annotations(value)} if inspect.isclass(value) else ()
+        for member in (one for one in members if not one.startswith("_")):
+            found = getattr(value, member, None)
+            yield f"{path}.{member}" + (f"({parameters(found)})" if callable(found) else "")
+
+
 def flags(command, path):
     for parameter in command.params:
         yield from (f"{path} {one}" for one in (*parameter.opts, *parameter.secondary_opts))
@@ -76,6 +90,7 @@ def surface():
     return sorted(
         {
             *names(),
+            *linux_names(),
             *flags(main, "devplug"),
             *go_flags(),
             *keys(schema("docs/config.schema.json"), "config"),

@@ -11,7 +11,7 @@ from pci_machines import PciMachine
 
 from devplug import Pool, Skipped
 from devplug.drivers.sriov import Sriov, ddp, devlink, ranges
-from devplug.linux.pci import PciBus
+from devplug.drivers.sriov.bus import PciBus
 
 TRUTH = json.loads((REPOSITORY / "tests/data/two-pf-two-numa.json").read_text())
 MLX = "0000:c1:00.0"
@@ -58,7 +58,7 @@ def test_sysfs_is_read_as_the_kernel_that_wrote_it_reports(machine):
             "driver": pci.driver or None,
             "pf": pf and pf.address,
             "vf_index": pf and pf.vf_indexes[pci.address],
-            "numa_node": pci.numa,
+            "numa_node": -1 if pci.numa is None else pci.numa,
             "iommu_group": group and int(group[0].rpartition("/")[2]),
             "netdevs": pci.netdevs,
             "total_vfs": truth["total_vfs"],

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from devplug.linux import sysfs
 
+__all__ = ["NumaNode", "layout"]
+
 
 class NumaNode(NamedTuple):
     id: int
@@ -14,8 +16,8 @@ class NumaNode(NamedTuple):
     distances: list[int]
 
 
-def layout(root: Path) -> list[NumaNode]:
-    top, found = root / "sys/devices/system", []
+def layout(root: sysfs.PathLike) -> list[NumaNode]:
+    top, found = Path(root, "sys/devices/system"), []
     for name in sysfs.names(top / "node"):
         if re.fullmatch(r"node\d+", name):
             cpus = cpu_list(sysfs.read(top / "node" / name / "cpulist"))

@@ -1,85 +1,27 @@
-"""PCI functions, from sysfs. Each fact is read when first asked for, and then kept."""
+"""PCI functions, from sysfs."""
 
 import os
 import re
 from functools import cached_property
-from typing import NamedTuple
 
 from devplug.linux import sysfs
+
+__all__ = ["PCIE_ROOT", "PciDevice", "attached"]
 
 PCIE_ROOT = "resource.kubernetes.io/pcieRoot"  # the attribute that DRA drivers share
 
 _MODALIAS = re.compile(r"pci:v0000(\w{4})d0000(\w{4})sv\w{8}sd\w{8}bc(\w\w)sc(\w\w)")
-_ARPHRD = {1: "ether", 32: "infiniband"}
-
-
-def numa_node(root: str | os.PathLike[str], address: str) -> int | None:
-    return sysfs.number(f"{root}/sys/bus/pci/devices/{address}/numa_node")
-
-
-def root_complex(root: str | os.PathLike[str], address: str) -> str:
-    """Such as pci0000:00, or "" if unknown."""
-    try:
-        place = os.readlink(f"{root}/sys/bus/pci/devices/{address}")
-    except OSError:
-        return ""
-    found = re.search(r"/(pci[0-9a-f]{4,}:[0-9a-f]{2})/", place)
-    return found[1] if found else ""
-
-
-class Vdpa(NamedTuple):
-    name: str
-    driver: str
-    node: str  # for vhost_vdpa only
-
-
-class PciBus:
-    """One look at the machine. Make a new one to see changes."""
-
-    def __init__(self, root: str) -> None:
-        self.root = root
-        top = f"{root}/sys/bus/pci/devices"
-        found = (PciDevice(self, address, f"{top}/{address}") for address in sysfs.names(top))
-        self.devices = {device.address: device for device in found}
-
-    @cached_property
-    def default_routes(self) -> set[str]:
-        """The netdevs with an IPv4 default route in the main table."""
-        try:
-            with open(f"{self.root}/proc/net/route", errors="replace") as table:
-                rows = (line.split() for line in table)
-                return {row[0] for row in rows if row[1:2] == row[7:8] == ["00000000"]}
-        except FileNotFoundError:
-            return set()
-
-    @cached_property
-    def vdpa(self) -> dict[str, Vdpa]:
-        """The first vDPA device of each PCI function."""
-        found: dict[str, Vdpa] = {}
-        for name in sysfs.names(top := f"{self.root}/sys/bus/vdpa/devices"):
-            directory = os.path.realpath(f"{top}/{name}")
-            nodes = (
-                f"/dev/{one}" for one in sysfs.names(directory) if one.startswith("vhost-vdpa")
-            )
-            device = Vdpa(name, sysfs.link_name(f"{directory}/driver"), next(nodes, ""))
-            found.setdefault(os.path.basename(os.path.dirname(directory)), device)
-        return found
-
-    @cached_property
-    def rdma_nodes(self) -> dict[str, list[str]]:
-        """By RDMA device, such as mlx5_3."""
-        found: dict[str, list[str]] = {}
-        for kind in ("cm", "mad", "verbs"):
-            for name in sysfs.names(top := f"{self.root}/sys/class/infiniband_{kind}"):
-                owner, node = sysfs.read(f"{top}/{name}/ibdev"), f"/dev/infiniband/{name}"
-                if owner and os.path.exists(self.root + node):
-                    found.setdefault(owner, []).append(node)
-        return found
 
 
 class PciDevice:
-    def __init__(self, bus: PciBus, address: str, directory: str) -> None:
-        self.bus, self.address, self.directory = bus, address, directory
+    """Each fact is read when first asked for, and then kept. Make a new one to see changes."""
+
+    address: str
+    directory: str
+
+    def __init__(self, root: sysfs.PathLike, address: str) -> None:
+        self.address = address
+        self.directory = f"{os.fspath(root).rstrip('/')}/sys/bus/pci/devices/{address}"
 
     @cached_property
     def _identity(self) -> tuple[str, ...]:
@@ -105,70 +47,31 @@ class PciDevice:
 
     @cached_property
     def numa(self) -> int | None:
-        return sysfs.number(f"{self.directory}/numa_node")
+        node = sysfs.number(f"{self.directory}/numa_node")
+        return None if node == -1 else node
 
     @cached_property
-    def physfn(self) -> "PciDevice | None":
-        return self.bus.devices.get(sysfs.link_name(f"{self.directory}/physfn"))
+    def pcie_root(self) -> str:
+        """Such as pci0000:00, or "" if unknown."""
+        try:
+            place = os.readlink(self.directory)
+        except OSError:
+            return ""
+        found = re.search(r"/(pci[0-9a-f]{4,}:[0-9a-f]{2})/", place)
+        return found[1] if found else ""
+
+    @cached_property
+    def pf_address(self) -> str:
+        """Empty unless it is a VF."""
+        return sysfs.link_name(f"{self.directory}/physfn")
 
     @cached_property
     def vf_count(self) -> int:
         return sysfs.number(f"{self.directory}/sriov_numvfs") or 0
 
     @cached_property
-    def vf_indexes(self) -> dict[str, int]:
-        """By the VF's address."""
-        links = (name for name in sysfs.names(self.directory) if re.fullmatch(r"virtfn\d+", name))
-        return {sysfs.link_name(f"{self.directory}/{name}"): int(name[6:]) for name in links}
-
-    @cached_property
     def netdevs(self) -> list[str]:
         return sysfs.names(f"{self.directory}/net")
-
-    @cached_property
-    def ports(self) -> list[str]:
-        """Its own netdevs. In switchdev mode, net/ also holds a representor for each VF."""
-        uplinks = [
-            name
-            for name in self.netdevs
-            if sysfs.read(f"{self.directory}/net/{name}/phys_switch_id")
-            and re.fullmatch(r"(p\d+)?", sysfs.read(f"{self.directory}/net/{name}/phys_port_name"))
-        ]
-        return uplinks or self.netdevs
-
-    @property
-    def uplink(self) -> str:
-        return next(iter(self.ports), "")
-
-    @cached_property
-    def link_type(self) -> str:
-        return link_type(self.directory, self.uplink)
-
-    @cached_property
-    def link_fault(self) -> str:
-        """Why none of its ports carries traffic. Empty also if they are out of sight."""
-        faults = list(map(self._port_fault, self.ports))
-        return ", ".join(faults) if all(faults) else ""
-
-    def _port_fault(self, name: str) -> str:
-        netdev = f"{self.directory}/net/{name}"
-        if link_type(self.directory, name) == "infiniband":  # it works with IPoIB set down too
-            adapter = next(iter(sysfs.names(f"{self.directory}/infiniband")), "")
-            port = (sysfs.number(f"{netdev}/dev_port") or 0) + 1
-            state = sysfs.read(f"{self.directory}/infiniband/{adapter}/ports/{port}/state")
-            return "" if not state or "ACTIVE" in state else f"the port of {name} is {state}"
-        if sysfs.read(f"{netdev}/carrier") == "0":
-            return f"{name} has no carrier"
-        flags = sysfs.read(f"{netdev}/flags")
-        return f"{name} is set down" if flags and not int(flags, 16) & 1 else ""
-
-    @property
-    def has_default_route(self) -> bool:
-        if not self.bus.default_routes:
-            return False
-        virtio = sysfs.names(self.directory) if self.driver == "virtio-pci" else ()
-        nested = (name for one in virtio for name in sysfs.names(f"{self.directory}/{one}/net"))
-        return not self.bus.default_routes.isdisjoint((*self.netdevs, *nested))
 
     def vfio_nodes(self) -> tuple[str, str] | None:
         """Its group's node on the host, and the path at which programs expect it."""
@@ -178,7 +81,5 @@ class PciDevice:
         return f"/dev/vfio/{'noiommu-' * unsafe}{group}", f"/dev/vfio/{group}"
 
 
-def link_type(directory: str, netdev: str) -> str:
-    """As `ip link` names it."""
-    code = sysfs.number(f"{directory}/net/{netdev}/type") if netdev else None
-    return "" if code is None else _ARPHRD.get(code, f"unknown{code}")
+def attached(root: sysfs.PathLike) -> list[PciDevice]:
+    return [PciDevice(root, one) for one in sysfs.names(f"{root}/sys/bus/pci/devices")]

@@ -3,6 +3,8 @@
 import errno
 import os
 
+__all__ = ["link_name", "names", "number", "read"]
+
 PathLike = str | os.PathLike[str]
 
 # These say nothing about the device, and must not make it look unplugged.

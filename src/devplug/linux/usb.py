@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from devplug.linux import sysfs
 
+__all__ = ["UsbDevice", "attached"]
+
 
 class UsbDevice(NamedTuple):
     bus: int
@@ -32,9 +34,9 @@ class UsbDevice(NamedTuple):
         return found
 
 
-def attached(root: Path) -> list[UsbDevice]:
+def attached(root: sysfs.PathLike) -> list[UsbDevice]:
     found = []
-    top = root / "sys/bus/usb/devices"
+    top = Path(root, "sys/bus/usb/devices")
     for directory in map(top.joinpath, sysfs.names(top)):
         if ":" in directory.name:  # an interface
             continue

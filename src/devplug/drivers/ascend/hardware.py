@@ -103,6 +103,7 @@ class Hardware:
         codes = dcmi.fault_codes(at)
         partition = _unless_lacking(dcmi.partition, at, Partition(0, ()))
         address = chip.pci_address or _or(dcmi.pci_address, at, "")
+        function = pci.PciDevice(self._root, address)
         return dataclasses.replace(
             chip,
             codes=codes,
@@ -116,8 +117,8 @@ class Hardware:
             hbm_megabytes=chip.hbm_megabytes or _or(dcmi.hbm_megabytes, at, 0),
             die_id=chip.die_id or _or(dcmi.die_id, at, ""),
             pci_address=address,
-            numa=pci.numa_node(self._root, address),
-            pcie_root=pci.root_complex(self._root, address),
+            numa=function.numa,
+            pcie_root=function.pcie_root,
         )
 
     def _missed(self, chip: Chip, error: str) -> Chip:

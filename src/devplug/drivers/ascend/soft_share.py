@@ -9,7 +9,7 @@ from devplug import Edits, Mount, Refusal
 from devplug.drivers.ascend.catalogue import number
 from devplug.drivers.ascend.chips import Chip
 from devplug.drivers.ascend.scheduler_choice import Quota
-from devplug.linux.files import publish
+from devplug.linux import publish
 
 _JOBS = "/etc/enpu"
 

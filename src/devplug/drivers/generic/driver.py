@@ -14,8 +14,7 @@ from devplug.drivers.generic.paths import PathGroup
 from devplug.drivers.generic.schema import MAX_IDS, Section
 from devplug.drivers.generic.units import Miss, Unit, count_ids, first_wins
 from devplug.drivers.generic.usb import UsbGroups
-from devplug.linux import usb
-from devplug.linux.watch import Watcher
+from devplug.linux import Watcher, usb
 
 log = logging.getLogger("devplug")
 

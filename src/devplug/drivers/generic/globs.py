@@ -8,7 +8,7 @@ import posixpath
 import re
 from collections.abc import Callable
 
-from devplug.linux.root import follow
+from devplug.drivers.generic.root import follow
 
 _MEMBER = r"(?:\\.|[^\\\]-])"
 _RANGE = re.compile(rf"({_MEMBER})(?:-({_MEMBER}))?", re.DOTALL)

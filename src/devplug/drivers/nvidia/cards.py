@@ -94,6 +94,7 @@ class Reader:
         address = self._ask(lambda own: bus_address(nvml.nvmlDeviceGetPciInfo(own)), handle, "")
         is_split = self._ask(nvml.nvmlDeviceGetMigMode, handle, [0])[0]
         capability = self._ask(nvml.nvmlDeviceGetCudaComputeCapability, handle, ())
+        function = pci.PciDevice(self._root, address)
         return Card(
             uuid=nvml.nvmlDeviceGetUUID(handle),
             index=index,
@@ -102,8 +103,8 @@ class Reader:
             mebibytes=memory >> 20,
             capability=".".join(map(str, capability)),
             pci_address=address,
-            numa=pci.numa_node(self._root, address),
-            pcie_root=pci.root_complex(self._root, address),
+            numa=function.numa,
+            pcie_root=function.pcie_root,
             slices=self._slices(handle, memory) if is_split else None,
             handle=handle,
         )

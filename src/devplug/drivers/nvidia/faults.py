@@ -11,8 +11,7 @@ from typing import NamedTuple
 from devplug import Context
 from devplug.drivers.nvidia.cards import Card, Slice
 from devplug.drivers.nvidia.xids import Scope
-from devplug.linux import sysfs
-from devplug.linux.files import publish
+from devplug.linux import publish, sysfs
 
 # For these NVIDIA's catalogue asks for a reset, a reboot or a repair.
 _LASTING = {48, 62, 64, 74, 79, 95, 119, 120, 140, 143}

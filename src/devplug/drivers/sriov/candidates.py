@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from devplug.drivers.sriov import devlink
+from devplug.drivers.sriov.bus import Function, PciBus, link_type
 from devplug.linux import sysfs
-from devplug.linux.pci import PciBus, PciDevice, link_type
 
 _AUXILIARY = r"[^.:]+\.[^.]+\.\d+"  # driver, type and number
 
@@ -15,13 +15,13 @@ _AUXILIARY = r"[^.:]+\.[^.]+\.\d+"  # driver, type and number
 class Candidate:
     """For a subfunction, `pci` and `pf` are both its parent."""
 
-    def __init__(self, pci: PciDevice, subfunction: str = "") -> None:
+    def __init__(self, pci: Function, subfunction: str = "") -> None:
         self.pci, self.id = pci, subfunction or pci.address
         self.aux_type = subfunction.split(".")[1] if subfunction else ""
         self.directory = f"{pci.directory}/{subfunction}" if subfunction else pci.directory
 
     @property
-    def pf(self) -> PciDevice | None:
+    def pf(self) -> Function | None:
         return self.pci if self.aux_type else self.pci.physfn
 
     @cached_property

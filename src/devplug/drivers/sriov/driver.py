@@ -1,4 +1,4 @@
-"""The plugin: matches devices to pools when the kernel reports a change, and prepares them for pods."""
+"""The plugin: fills the pools when the kernel reports a change, and prepares devices for pods."""
 
 import contextlib
 import logging
@@ -9,14 +9,14 @@ from typing import Any, Self
 
 from devplug import Allocation, Edits, Plugin, Pool, Refusal, Skipped
 from devplug.drivers import refuse_params
+from devplug.drivers.sriov.bus import PciBus
 from devplug.drivers.sriov.candidates import Candidate
 from devplug.drivers.sriov.delivery import Delivery, deliver, variables
 from devplug.drivers.sriov.loading import load
 from devplug.drivers.sriov.membership import Membership, PoolMatcher
 from devplug.drivers.sriov.outputs import CdiSpecs, DeviceInfoFiles, cdi_request
 from devplug.drivers.sriov.schema import PoolConfig, Section
-from devplug.linux.netlink import HardwareEvents
-from devplug.linux.pci import PciBus
+from devplug.linux import HardwareEvents
 
 log = logging.getLogger("devplug")
 

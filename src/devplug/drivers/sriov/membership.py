@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from devplug import Context, Device, Edits, Skipped
 from devplug.drivers.sriov import ddp
+from devplug.drivers.sriov.bus import PciBus
 from devplug.drivers.sriov.candidates import Candidate, candidates
 from devplug.drivers.sriov.delivery import deliver
 from devplug.drivers.sriov.schema import PoolConfig, Selector
 from devplug.drivers.sriov.selection import choose, concerns
-from devplug.linux.pci import PCIE_ROOT, PciBus, root_complex
+from devplug.linux.pci import PCIE_ROOT
 
 _REPARTITION = 120.0  # seconds for which a PF that has lost its VFs is expected to get new ones
 
@@ -142,8 +143,8 @@ def _member(one: Candidate, pool: PoolConfig, rule: Selector, fault: str = "") -
     }
     if pf and pf.uplink:
         attributes["pfName"] = pf.uplink
-    if root := root_complex(pci.bus.root, pci.address):
-        attributes[PCIE_ROOT] = root
+    if pci.pcie_root:
+        attributes[PCIE_ROOT] = pci.pcie_root
     if one.index is not None:
         attributes["index"] = one.index
     device = Device(

@@ -12,8 +12,7 @@ from typing import Any
 
 from devplug import DeviceNode, Edits
 from devplug.drivers.sriov.schema import PoolConfig, Section
-from devplug.linux import cdi, sysfs
-from devplug.linux.files import publish
+from devplug.linux import cdi, publish, sysfs
 
 
 class CdiSpecs:
