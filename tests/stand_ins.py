@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from devplug import Device, DeviceNode, Edits, Plugin, Pool
 from devplug.daemon.settings import Settings
-from devplug.engine.runtime import Timing
+from devplug.engine.services import Timing
 from devplug.testing import Kubelet
 from devplug.testing.embedded import HASTY, EmbeddedDaemon
 from devplug.wire import deviceplugin_pb2 as pb
@@ -83,13 +83,13 @@ class Embedded(EmbeddedDaemon):
         )
         own = {name: times.pop(name) for name in list(times) if hasattr(Timing, name)}
         patient = dataclasses.replace(
-            settings.kubelet, patience=dataclasses.replace(HASTY, **times)
+            settings.kubelet, timeouts=dataclasses.replace(HASTY, **times)
         )
         timing = Timing(**{"retry": 0.01} | own)
         super().__init__(dataclasses.replace(settings, kubelet=patient, timing=timing), plugins)
 
     def problems(self, fails=None):
-        found = self.inspect(lambda engine: list(engine.runtime.problems))
+        found = self.inspect(lambda engine: list(engine.services.problems))
         return "\n".join(one.message for one in found if fails in (None, one.fails))
 
     def load(self, *plugins):

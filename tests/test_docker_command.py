@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from devplug import DeviceNode, Edits
-from devplug.engine.records import to_json
 from devplug.launch.docker_command import DockerCommand
+from devplug.ledger.records import to_json
 from devplug.model.errors import Refusal
 
 
@@ -68,7 +68,7 @@ def test_what_cannot_be_added_is_refused(line, edits, message):
         ("devplug_runtime", {"json", "socket", "typing", "devplug"}),
         ("devplug_runtime.verbs, devplug_runtime.client", {"typing", "devplug"}),
         ("devplug.cli.run", {"asyncio", "grpc", "msgspec", "rich", "yaml"}),
-        ("devplug.cli.serve, devplug.targets.docker.target", {"grpc"}),
+        ("devplug.cli.serve, devplug.targets.host.target", {"grpc"}),
     ],
 )
 def test_what_a_launch_does_not_import(module, heavy):

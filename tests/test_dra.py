@@ -14,7 +14,7 @@ from processes import run, wait
 from stand_ins import Plain
 
 from devplug import Device, Pool
-from devplug.engine.offers import Offer
+from devplug.engine.holds import Offer
 from devplug.targets.dra import names
 from devplug.targets.dra.slices import layout
 

@@ -15,7 +15,7 @@ from machines import Machine
 from stand_ins import RESOURCE, Embedded, wait
 
 from devplug import Device, Edits, Plugin, Pool, Refusal
-from devplug.engine.store import Store
+from devplug.ledger.store import Store
 from devplug.testing import Kubelet, Rejected
 
 IDS = ("a", "b", "c", "d")

@@ -10,8 +10,8 @@ from machines import REPOSITORY
 from stand_ins import RESOURCE, Hooked, Plain, wait
 
 from devplug import Allocation, Device, DeviceNode, Edits, Mount, Owner, Volume
-from devplug.engine.records import Record
-from devplug.engine.store import Store
+from devplug.ledger.records import Record
+from devplug.ledger.store import Store
 from devplug.testing import Listed, Rejected
 
 ONE = {RESOURCE: 1}

@@ -12,7 +12,7 @@ from stand_ins import Hooked, Plain, things, wait
 
 from devplug import Device, Edits, Pool, Refusal
 from devplug.daemon.settings import Settings
-from devplug.engine.runtime import Timing
+from devplug.engine.services import Timing
 from devplug.testing.embedded import EmbeddedDaemon
 
 
@@ -52,7 +52,7 @@ class Rig:
         api("PATCH", f"{CLAIMS}/{claim['name']}/status", {"status": {"reservedFor": users}})
 
     def problems(self):
-        return "\n".join(self.daemon.inspect(lambda e: [p.message for p in e.runtime.problems]))
+        return "\n".join(self.daemon.inspect(lambda e: [p.message for p in e.services.problems]))
 
     def specs(self):
         return [json.loads(path.read_text()) for path in self.cdi.glob("*.json")]

@@ -16,8 +16,8 @@ from pathlib import Path
 from devplug import Device, Pool, Request
 from devplug.daemon.survey import survey
 from devplug.drivers.sriov import Sriov
-from devplug.engine.offers import Offer
-from devplug.engine.runtime import Runtime
+from devplug.engine.holds import Offer
+from devplug.engine.services import Services
 from devplug.placement import place
 from devplug.targets.kubelet.messages import device_list
 
@@ -115,8 +115,8 @@ def _discover(root: Path, size: int) -> None:
         {"resourceName": name, "selectors": {"drivers": [name], "linkTypes": ["ether"]}}
         for name in ("iavf", "vfio-pci")
     ]
-    runtime = Runtime(root=root, state_dir=root, target="kubelet", dry_run=True)
-    found = asyncio.run(survey([Sriov.from_config({"resourceList": pools})], runtime))
+    services = Services(root=root, state_dir=root, target="kubelet", dry_run=True)
+    found = asyncio.run(survey([Sriov.from_config({"resourceList": pools})], services))
     if sum(pool["healthy"] for pool in found["pools"]) != size:
         raise RuntimeError(f"discovery went wrong: {found['problems']}")
 

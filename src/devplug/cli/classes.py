@@ -11,7 +11,7 @@ from devplug.cli import options
 from devplug.daemon import defaults, logs
 from devplug.daemon.settings import machine_root
 from devplug.daemon.survey import survey
-from devplug.engine.runtime import Runtime
+from devplug.engine.services import Services
 from devplug.model.errors import BadInput, Refusal, suggest
 from devplug.model.names import check_resource
 from devplug.targets.dra.settings import DraSettings
@@ -59,8 +59,8 @@ def command(
 
 def _discover(config: Path | None, references: Sequence[str], root: Path) -> set[str]:
     file, build = options.sources(config, references)
-    runtime = Runtime(root=root, state_dir=defaults.path("state_dir"), target="dra", dry_run=True)
-    found = asyncio.run(survey(build(file.document if file else None), runtime))
+    services = Services(root=root, state_dir=defaults.path("state_dir"), target="dra", dry_run=True)
+    found = asyncio.run(survey(build(file.document if file else None), services))
     names = {one["resource"] for one in (*found["pools"], *found["skipped"]) if one["resource"]}
     if found["problems"] or not names:
         why = "; ".join(found["problems"]) or "no resource is found here"

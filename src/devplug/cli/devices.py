@@ -11,7 +11,7 @@ from devplug.cli.dra_warnings import dra_warnings
 from devplug.daemon import defaults, logs
 from devplug.daemon.settings import machine_root
 from devplug.daemon.survey import survey
-from devplug.engine.runtime import Runtime, Timing
+from devplug.engine.services import Services, Timing
 from devplug.plugin import Plugin
 
 
@@ -50,8 +50,10 @@ def show(
     dra: bool = False,  # whether these plugins could be served there
 ) -> None:
     timing = Timing(hook_timeout=hook_timeout)
-    runtime = Runtime(root=root, state_dir=state_dir, target="kubelet", dry_run=True, timing=timing)
-    found = asyncio.run(survey(plugins, runtime))
+    services = Services(
+        root=root, state_dir=state_dir, target="kubelet", dry_run=True, timing=timing
+    )
+    found = asyncio.run(survey(plugins, services))
     if output == "json":
         click.echo(json.dumps(found, indent=2))
     else:

@@ -9,7 +9,7 @@ import click
 from devplug.daemon import defaults
 from devplug.daemon.plugins import PluginBuilder
 from devplug.daemon.reload import ConfigFile
-from devplug.engine.runtime import Timing
+from devplug.engine.services import Timing
 
 F = TypeVar("F", bound=Callable[..., Any])
 

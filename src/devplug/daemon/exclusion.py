@@ -36,14 +36,14 @@ class Exclusion:
             self._unlock(resource)
 
     def _update(self) -> None:
-        engine, runtime = self._engine, self._engine.runtime
-        held = engine.in_use(False) if runtime.keeps_every_allocation else {}
-        for resource in (*runtime.excluded, *engine.resources.keys() - self._locks.keys()):
+        engine, services = self._engine, self._engine.services
+        held = engine.in_use(False) if services.keeps_every_allocation else {}
+        for resource in (*services.excluded, *engine.resources.keys() - self._locks.keys()):
             if resource in engine.resources and (why := self._lock(resource)):
-                runtime.excluded[resource] = why
-                runtime.problems.report((self, resource), f"{resource} is not offered: {why}")
-            elif runtime.excluded.pop(resource, None):
-                runtime.problems.clear((self, resource))
+                services.excluded[resource] = why
+                services.problems.report((self, resource), f"{resource} is not offered: {why}")
+            elif services.excluded.pop(resource, None):
+                services.problems.clear((self, resource))
         for resource, descriptors in list(self._locks.items()):
             if self._marked.get(resource) != (resource in held):
                 self._marked[resource] = resource in held
@@ -52,7 +52,7 @@ class Exclusion:
                         os.ftruncate(descriptor, resource in held)
             if resource not in engine.resources:
                 self._unlock(resource)
-        if runtime.excluded and not self._retry:
+        if services.excluded and not self._retry:
             self._retry = asyncio.get_running_loop().call_later(_RETRY, self._look_again)
 
     def _look_again(self) -> None:
@@ -102,7 +102,7 @@ class Exclusion:
     def _pods(self, resource: str) -> str:
         if self._settings.target == "kubelet":
             return ""
-        from devplug.targets.kubelet.checkpoint import read_entries
+        from devplug.kubelet.checkpoint import read_entries
 
         for entry in read_entries(self._settings.kubelet.checkpoint) or ():
             if entry.resource != resource:

@@ -38,7 +38,7 @@ class Pages:
         }
 
     def _failures(self, *kinds: str) -> list[str]:
-        return [one.message for one in self._engine.runtime.problems if one.fails in kinds]
+        return [one.message for one in self._engine.services.problems if one.fails in kinds]
 
     def _unready(self) -> list[str]:
         """A standby counts as ready: a rolling update ends the old pod only after that."""
@@ -56,9 +56,9 @@ class Pages:
         runners = engine.runners.values()
         return {
             "pid": os.getpid(),
-            "target": engine.runtime.target,
+            "target": engine.services.target,
             "ready": not self._unready(),
-            "problems": [one.message for one in engine.runtime.problems] or self._unready(),
+            "problems": [one.message for one in engine.services.problems] or self._unready(),
             "pools": [
                 report.pool(self._target.offer(resource), runner.name)
                 | {"registered": self._serves(resource)}
@@ -78,7 +78,7 @@ class Pages:
         }
 
     def _metrics(self) -> Page:
-        lines = [*self._gauges(), *self._engine.runtime.metrics.lines()]
+        lines = [*self._gauges(), *self._engine.services.metrics.lines()]
         lines += (line for more in self.more_metrics for line in more(self._engine))
         return Page(200, "\n".join(lines) + "\n", "text/plain; version=0.0.4; charset=utf-8")
 
@@ -98,7 +98,7 @@ class Pages:
             if runner.allocator.ledger.durable
         }
         registered = {(resource,): int(self._serves(resource)) for resource in resources}
-        problems = len(list(self._engine.runtime.problems))
+        problems = len(list(self._engine.services.problems))
         with open("/proc/self/statm", "rb") as pages:  # devplug's own, so not under --root
             resident = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         yield from family("devplug_devices", "IDs offered.", ("resource", "health"), devices)

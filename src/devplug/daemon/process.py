@@ -15,7 +15,7 @@ from devplug.daemon.reload import ConfigFile
 from devplug.daemon.settings import Settings
 from devplug.engine.core import Engine
 from devplug.engine.metrics import family
-from devplug.engine.runtime import Runtime
+from devplug.engine.services import Services
 from devplug.linux.sockets import sweep
 from devplug.model.errors import Refusal
 from devplug.plugin import Plugin
@@ -44,9 +44,9 @@ def run(settings: Settings, plugins: Sequence[Plugin], reload: Reload | None = N
         for number in settings.stop_signals:
             loop.add_signal_handler(number, stop.set)
         async with running(settings, plugins, reload) as engine:
-            engine.runtime.give_up = give_up
+            engine.services.give_up = give_up
             for number in settings.renew_signals:
-                loop.add_signal_handler(number, engine.runtime.renew)
+                loop.add_signal_handler(number, engine.services.renew)
             await stop.wait()
             log.info("stopping; containers keep their devices")
         if failures:
@@ -59,14 +59,14 @@ def run(settings: Settings, plugins: Sequence[Plugin], reload: Reload | None = N
 async def running(
     settings: Settings, plugins: Sequence[Plugin], reload: Reload | None = None
 ) -> AsyncIterator[Engine]:
-    runtime = Runtime(
+    services = Services(
         root=settings.root,
         state_dir=settings.state_dir,
         target=settings.target,
         keeps_every_allocation=settings.target != "kubelet",
         timing=settings.timing,
     )
-    engine = Engine(runtime)
+    engine = Engine(services)
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(Exclusion(engine, settings).close)
         stack.push_async_callback(engine.close)
@@ -83,14 +83,14 @@ async def running(
         if not settings.docker:  # which answers `status` on its own socket
             await _serve_status(settings, pages, stack)
         if reload:
-            runtime.tasks.keep("reloading", lambda: reload.file.follow(reload.build, engine))
+            services.tasks.keep("reloading", lambda: reload.file.follow(reload.build, engine))
         yield engine
 
 
 def _target(engine: Engine, settings: Settings) -> Target:
     """Imported here, so that a Docker host loads no gRPC."""
     if settings.docker:
-        from devplug.targets.docker.target import DockerTarget
+        from devplug.targets.host.target import DockerTarget
 
         return DockerTarget(engine, settings.docker)
     if settings.dra:

@@ -53,8 +53,10 @@ class ConfigFile:
             engine.load(await in_thread(lambda: build(self._decode(content))))
         except BadInput as error:
             self.good = False
-            engine.runtime.problems.report(self, f"{error} (the last good config stays)", "nothing")
+            engine.services.problems.report(
+                self, f"{error} (the last good config stays)", "nothing"
+            )
         else:
             self.good = True
-            engine.runtime.problems.clear(self)
+            engine.services.problems.clear(self)
             log.info("reloaded %s", self.path)

@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from typing import Any
 
-from devplug.engine.offers import Offer
-from devplug.engine.records import Record
+from devplug.engine.holds import Offer
+from devplug.ledger.records import Record
 from devplug.model.devices import Device
 from devplug.model.edits import DeviceNode, Mount
 

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 from devplug.daemon import defaults
 from devplug.engine.core import Engine
-from devplug.engine.runtime import Timing
+from devplug.engine.services import Timing
 from devplug.model.errors import BadInput, suggest
-from devplug.targets.docker.settings import DockerSettings
 from devplug.targets.dra.settings import DraSettings
+from devplug.targets.host.settings import DockerSettings
 from devplug.targets.kubelet.settings import KubeletSettings, Route
 
 TARGETS = ("kubelet", "dra", "docker")

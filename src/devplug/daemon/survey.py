@@ -9,19 +9,19 @@ from typing import Any
 from devplug.daemon import report
 from devplug.engine.context import PluginContext
 from devplug.engine.discovery import Inventory, inventory
+from devplug.engine.holds import Offer
 from devplug.engine.hooks import Hooks
 from devplug.engine.ledger import Ledger
-from devplug.engine.offers import Offer
-from devplug.engine.runtime import Runtime
+from devplug.engine.services import Services
 from devplug.model.errors import Refusal
 from devplug.plugin import Plugin
 
 
-async def survey(plugins: Sequence[Plugin], runtime: Runtime) -> dict[str, list[Any]]:
+async def survey(plugins: Sequence[Plugin], services: Services) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {"pools": [], "skipped": [], "problems": []}
     for plugin in plugins:
         try:
-            pools, skipped = await _look(plugin, runtime)
+            pools, skipped = await _look(plugin, services)
         except Refusal as error:
             found["problems"].append(str(error))
             continue
@@ -30,9 +30,9 @@ async def survey(plugins: Sequence[Plugin], runtime: Runtime) -> dict[str, list[
     return found
 
 
-async def _look(plugin: Plugin, runtime: Runtime) -> Inventory:
-    plugin.context = PluginContext(plugin.name, runtime, Ledger(), asyncio.Event())
-    hooks = Hooks(plugin, runtime)
+async def _look(plugin: Plugin, services: Services) -> Inventory:
+    plugin.context = PluginContext(plugin.name, services, Ledger(), asyncio.Event())
+    hooks = Hooks(plugin, services)
     await hooks.call("start")
     try:
         return inventory(plugin.name, await hooks.call("discover"))

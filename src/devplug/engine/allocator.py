@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from devplug.engine.holds import Offer
 from devplug.engine.hooks import Hooks
 from devplug.engine.ledger import Ledger
-from devplug.engine.offers import Offer
-from devplug.engine.records import Record
-from devplug.engine.runtime import Runtime
+from devplug.engine.services import Services
 from devplug.engine.tasks import back_off, woken
+from devplug.ledger.records import Record
 from devplug.model.allocations import Allocation, Owner
 from devplug.model.devices import Device, Pool
 from devplug.model.edits import Edits
@@ -55,17 +55,17 @@ class Allocator:
     def __init__(
         self,
         hooks: Hooks,
-        runtime: Runtime,
+        services: Services,
         offer: Callable[[str], Offer],
         changed: Callable[[], None],
     ) -> None:
         self.ledger = Ledger()
         self.turn = asyncio.Lock()  # held during allocate and release, and while not started
         self.blocked = ""  # why the turn cannot be had: its holder is late, or cannot start
-        self._hooks, self._runtime, self._offer, self._changed = hooks, runtime, offer, changed
+        self._hooks, self._services, self._offer, self._changed = hooks, services, offer, changed
         self._release_due = asyncio.Event()
         self._retry_at: dict[Record, float] = {}
-        self._retry_delays = back_off(runtime.timing.retry)
+        self._retry_delays = back_off(services.timing.retry)
         self._announcing: set[Record] = set()
         self._assigned_calls: dict[Record, asyncio.Task[object]] = {}
 
@@ -84,8 +84,8 @@ class Allocator:
         if self.blocked:  # waiting would hold up every pod on the node
             raise HookFailed(self.blocked)
         loop, attempt = asyncio.get_running_loop(), _Attempt(resource, ids, brief)
-        deadline = loop.call_later(self._runtime.timing.hook_timeout, self._expire, attempt)
-        job = self._runtime.tasks.spawn(self._answer(attempt))
+        deadline = loop.call_later(self._services.timing.hook_timeout, self._expire, attempt)
+        job = self._services.tasks.spawn(self._answer(attempt))
         try:
             return await attempt.answer
         except BaseException as error:
@@ -116,7 +116,9 @@ class Allocator:
         record = Record(allocation, "preparing", time.time(), notes=dict(attempt.brief.notes))
         self.ledger.add(record)
         attempt.record = record
-        if self._runtime.keeps_every_allocation:  # other targets must learn of it before it is used
+        if (
+            self._services.keeps_every_allocation
+        ):  # other targets must learn of it before it is used
             self._changed()
         try:
             edits = self._deliverable(await self._in_turn("allocate", allocation), attempt)
@@ -138,9 +140,9 @@ class Allocator:
     def block(self, error: Refusal | None) -> None:
         """While no allocation can be made, every device is unhealthy, so no pod is sent here."""
         if error:
-            self._runtime.problems.report(self, str(error))
+            self._services.problems.report(self, str(error))
         else:
-            self._runtime.problems.clear(self)
+            self._services.problems.clear(self)
         if (blocked := str(error or "")) != self.blocked:
             self.blocked = blocked
             self._changed()
@@ -155,14 +157,14 @@ class Allocator:
         if extra := edits.kinds - attempt.brief.accepts - attempt.brief.needless:
             raise HookFailed(
                 f"{name}.allocate asks for {' and '.join(sorted(extra))}, which the "
-                f"{self._runtime.target} target cannot deliver here; check allocation.accepts"
+                f"{self._services.target} target cannot deliver here; check allocation.accepts"
             )
         return edits
 
     def _expire(self, attempt: _Attempt) -> None:
         busy = HookFailed(
             f"{self._hooks.plugin.name} is still in an earlier start, allocate or release after "
-            f"{self._runtime.timing.hook_timeout:g} s; see devplug status"
+            f"{self._services.timing.hook_timeout:g} s; see devplug status"
         )
         if not attempt.answer.done():
             attempt.answer.set_exception(
@@ -199,22 +201,22 @@ class Allocator:
         """The owner is as well known as it will be: call `assigned` until that succeeds."""
         if not record.announced and record not in self._announcing:
             self._announcing.add(record)
-            self._runtime.tasks.keep("announcing an owner", lambda: self._announce(record))
+            self._services.tasks.keep("announcing an owner", lambda: self._announce(record))
 
     def is_announced(self, record: Record) -> bool:
         return record.announced or record in self._announcing
 
     async def _announce(self, record: Record) -> None:
-        key, problems = ("assigned", record), self._runtime.problems
+        key, problems = ("assigned", record), self._services.problems
 
         def report(error: Refusal) -> None:
             problems.report(key, f"{error} (for {record.allocation.owner}; retrying)", "nothing")
 
-        for delay in back_off(self._runtime.timing.retry):
+        for delay in back_off(self._services.timing.retry):
             if record.state != "held":
                 break
             call = self._hooks.finish("assigned", record.allocation, on_late=report)
-            self._assigned_calls[record] = self._runtime.tasks.spawn(call)
+            self._assigned_calls[record] = self._services.tasks.spawn(call)
             try:
                 await self._assigned_calls[record]
                 self.ledger.update(record, announced=True)
@@ -254,7 +256,7 @@ class Allocator:
 
     async def _release(self, record: Record) -> None:
         if call := self._assigned_calls.get(record):  # briefly: the next pod may be waiting
-            await asyncio.wait([call], timeout=self._runtime.timing.hook_timeout / 10)
+            await asyncio.wait([call], timeout=self._services.timing.hook_timeout / 10)
         try:
             await self._in_turn("release", record.allocation)
             self.ledger.remove(record)
@@ -265,8 +267,8 @@ class Allocator:
             return
         self._retry_at.pop(record, None)
         if not self._retry_at:
-            self._retry_delays = back_off(self._runtime.timing.retry)
-        self._runtime.problems.clear(record)
+            self._retry_delays = back_off(self._services.timing.retry)
+        self._services.problems.clear(record)
         if self.ledger.durable:
             allocation = record.allocation
             log.info("released %s %s", allocation.resource, " ".join(allocation.ids))
@@ -275,7 +277,7 @@ class Allocator:
     def withhold(self, record: Record, why: str) -> None:
         record.trouble = why
         message = f"{why}; devices of {record.allocation.resource} are held back until released"
-        self._runtime.problems.report(record, message, "nothing")
+        self._services.problems.report(record, message, "nothing")
         self._changed()
 
 

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from devplug.engine.ledger import Ledger
-from devplug.engine.runtime import Runtime
+from devplug.engine.services import Services
 from devplug.model.allocations import Allocation
 
 
 class PluginContext:
-    def __init__(self, name: str, runtime: Runtime, ledger: Ledger, wake: asyncio.Event) -> None:
-        self.root, self.target, self.dry_run = runtime.root, runtime.target, runtime.dry_run
-        self.hook_timeout = runtime.timing.hook_timeout
+    def __init__(self, name: str, services: Services, ledger: Ledger, wake: asyncio.Event) -> None:
+        self.root, self.target, self.dry_run = services.root, services.target, services.dry_run
+        self.hook_timeout = services.timing.hook_timeout
         self._topics: set[str] | None = set()
-        self._state_dir = runtime.state_dir / "plugins" / name
-        self._runtime, self._ledger, self._wake = runtime, ledger, wake
+        self._state_dir = services.state_dir / "plugins" / name
+        self._services, self._ledger, self._wake = services, ledger, wake
         self._loop = asyncio.get_running_loop()
 
     @property
@@ -36,14 +36,14 @@ class PluginContext:
     def close(self) -> None:
         """An instance that has stopped leaves no problem behind, and can report none."""
         for topic in self._topics or ():
-            self._runtime.problems.forget((self, topic))
+            self._services.problems.forget((self, topic))
         self._topics = None
 
     def allocations(self) -> Sequence[Allocation]:
         return [record.allocation for record in self._ledger.records()]
 
     def in_use(self, *, running: bool = False) -> Mapping[str, Set[str]]:
-        return self._runtime.in_use(running)
+        return self._services.in_use(running)
 
     def remember(self, allocation: Allocation, /, **values: Any) -> None:
         self._ledger.remember(allocation.id, values)
@@ -53,10 +53,10 @@ class PluginContext:
             return
         if problem:
             self._topics.add(topic)
-            self._runtime.problems.report((self, topic), str(problem), "nothing")
+            self._services.problems.report((self, topic), str(problem), "nothing")
         else:
             self._topics.discard(topic)
-            self._runtime.problems.clear((self, topic))
+            self._services.problems.clear((self, topic))
 
     def _on_loop(self, work: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # a plugin's thread may outlive the loop

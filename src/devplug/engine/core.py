@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from devplug.engine.allocator import Allocator
-from devplug.engine.records import Record
 from devplug.engine.runner import Runner
-from devplug.engine.runtime import Runtime
+from devplug.engine.services import Services
 from devplug.engine.tasks import cancel
+from devplug.ledger.records import Record
 from devplug.model.errors import BadInput
 from devplug.plugin import Plugin, check_plugin
 
@@ -19,12 +19,12 @@ class Holding(NamedTuple):
 
 
 class Engine:
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+    def __init__(self, services: Services) -> None:
+        self.services = services
         self.runners: dict[str, Runner] = {}  # by plugin name
         self.resources: dict[str, Runner] = {}
         self.on_change: Callable[[], None] = lambda: None  # the target's
-        self.exclude: Callable[[], None] = lambda: None  # updates `runtime.excluded`
+        self.exclude: Callable[[], None] = lambda: None  # updates `services.excluded`
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._clashes: set[tuple[str, str]] = set()
         self._wanted: dict[str, Plugin] = {}
@@ -32,7 +32,7 @@ class Engine:
     def load(self, plugins: Sequence[Plugin]) -> None:
         """Serve exactly these. One that replaces its namesake takes over pools and ledger."""
         self._wanted = by_name(plugins)
-        self.runtime.plugins = self._wanted.keys() | self.runners.keys()
+        self.services.plugins = self._wanted.keys() | self.runners.keys()
         for name, runner in self.runners.items():
             runner.replace(self._wanted.get(name))
         for name, plugin in self._wanted.items():
@@ -57,13 +57,13 @@ class Engine:
     async def close(self) -> None:
         await cancel(*self._tasks.values())
         await asyncio.gather(*(runner.stop() for runner in self.runners.values()))
-        await self.runtime.tasks.close()
+        await self.services.tasks.close()
         for runner in self.runners.values():
             runner.allocator.ledger.close()
 
     def _add(self, plugin: Plugin) -> None:
-        name, tasks = plugin.name, self.runtime.tasks
-        runner = self.runners[name] = Runner(plugin, self.runtime, self.changed)
+        name, tasks = plugin.name, self.services.tasks
+        runner = self.runners[name] = Runner(plugin, self.services, self.changed)
         releasing = tasks.keep(f"releasing for {name}", runner.allocator.keep_releasing)
 
         async def run() -> None:
@@ -90,13 +90,13 @@ class Engine:
             for resource in sorted(resources):
                 if (first := self.resources.setdefault(resource, runner)) is not runner:
                     clashes.add((resource, runner.name))
-                    self.runtime.problems.report(
+                    self.services.problems.report(
                         (resource, runner.name),
                         f"{runner.name} offers {resource}, which {first.name} serves already; "
                         "rename one of them",
                     )
         for clash in self._clashes - clashes:
-            self.runtime.problems.clear(clash)
+            self.services.problems.clear(clash)
         self._clashes = clashes
         self.exclude()
         self.on_change()

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterable, Callable, Iterator
 from typing import Any, TypeVar
 
-from devplug.engine.runtime import Runtime
+from devplug.engine.services import Services
 from devplug.model.errors import BadInput, HookFailed, Refusal
 from devplug.plugin import Plugin, defines
 
@@ -24,9 +24,9 @@ _MAX_MESSAGE = 1000  # gRPC carries an error's text in a header of limited size
 class Hooks:
     """A hook is never cancelled at its deadline: stopping it half-way could leave anything."""
 
-    def __init__(self, plugin: Plugin, runtime: Runtime) -> None:
+    def __init__(self, plugin: Plugin, services: Services) -> None:
         self.plugin = plugin
-        self._runtime = runtime
+        self._services = services
         self._late: Counter[str] = Counter()
         self._last_error: dict[str, str] = {}
 
@@ -37,8 +37,8 @@ class Hooks:
                 f"{self.plugin.name}.{hook} has {MAX_LATE_CALLS} calls that never returned; "
                 "restart the daemon"
             )
-        task = self._runtime.tasks.spawn(self.finish(hook, *arguments))
-        await asyncio.wait([task], timeout=self._runtime.timing.hook_timeout)
+        task = self._services.tasks.spawn(self.finish(hook, *arguments))
+        await asyncio.wait([task], timeout=self._services.timing.hook_timeout)
         if not task.done():
             raise self.lateness(hook)
         return task.result()
@@ -47,7 +47,7 @@ class Hooks:
         self, hook: str, *arguments: object, on_late: Callable[[HookFailed], None] | None = None
     ) -> Any:
         """The hook's result, or HookFailed, however long it takes."""
-        name, runtime, loop = self.plugin.name, self._runtime, asyncio.get_running_loop()
+        name, services, loop = self.plugin.name, self._services, asyncio.get_running_loop()
         began, late, key = time.monotonic(), False, object()
         timer: asyncio.TimerHandle
 
@@ -55,34 +55,34 @@ class Hooks:
             nonlocal late, timer
             late = True
             self._late[hook] += 1
-            runtime.metrics.hook_failures[name, hook] += 1
+            services.metrics.hook_failures[name, hook] += 1
             stuck = f"{name}.{hook} is stuck; restart the daemon"
             timer = loop.call_later(
-                runtime.timing.stuck, runtime.problems.report, key, stuck, "liveness"
+                services.timing.stuck, services.problems.report, key, stuck, "liveness"
             )
             if on_late:
                 on_late(self.lateness(hook))
 
-        timer = loop.call_later(runtime.timing.hook_timeout, deadline_passed)
+        timer = loop.call_later(services.timing.hook_timeout, deadline_passed)
         try:
             return await self._invoke(hook, arguments)
         except BaseException as error:  # sys.exit() in one plugin must not end the others
             task = asyncio.current_task()
             if task is None or task.cancelling() or isinstance(error, GeneratorExit):
                 raise
-            runtime.metrics.hook_failures[name, hook] += not late
+            services.metrics.hook_failures[name, hook] += not late
             raise self._failure(hook, error) from error
         finally:
             timer.cancel()
-            runtime.metrics.time_hook(name, hook, time.monotonic() - began)
+            services.metrics.time_hook(name, hook, time.monotonic() - began)
             if late:
                 self._late[hook] -= 1
-                runtime.problems.clear(key)
+                services.problems.clear(key)
 
     def lateness(self, hook: str) -> HookFailed:
         return HookFailed(
             f"{self.plugin.name}.{hook} did not return within "
-            f"{self._runtime.timing.hook_timeout:g} s; if it needs longer, raise --hook-timeout"
+            f"{self._services.timing.hook_timeout:g} s; if it needs longer, raise --hook-timeout"
         )
 
     async def _invoke(self, hook: str, arguments: tuple[object, ...]) -> Any:

@@ -5,11 +5,11 @@ import json
 import threading
 from typing import TYPE_CHECKING, Any
 
-from devplug.engine.records import Record
-from devplug.engine.runtime import Runtime
+from devplug.engine.services import Services
+from devplug.ledger.records import Record
 
 if TYPE_CHECKING:
-    from devplug.engine.store import Store
+    from devplug.ledger.store import Store
 
 
 class Ledger:
@@ -25,19 +25,19 @@ class Ledger:
     def durable(self) -> bool:
         return self._store is not None
 
-    def open(self, runtime: Runtime, plugin: str) -> bool:
+    def open(self, services: Services, plugin: str) -> bool:
         """Load the stored allocations. False while another process serves this plugin."""
-        from devplug.engine.store import Store
+        from devplug.ledger.store import Store
 
-        store = Store(runtime.state_dir, plugin, runtime.target)
+        store = Store(services.state_dir, plugin, services.target)
         if (records := store.claim()) is None:
             return False
-        if runtime.keeps_every_allocation:  # the kubelet would tell of them itself
+        if services.keeps_every_allocation:  # the kubelet would tell of them itself
             self.strays = {
                 resource: f"the ledger has allocations of it under the plugin name {name!r}; "
                 "serve it under that name until they have ended"
                 for name, resource in store.holders()
-                if name not in runtime.plugins and not store.is_served(name)
+                if name not in services.plugins and not store.is_served(name)
             }
         with self._lock:
             self._store = store

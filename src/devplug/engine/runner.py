@@ -10,9 +10,9 @@ from devplug.engine.allocator import Allocator
 from devplug.engine.capacity import tell_of_capacity
 from devplug.engine.context import PluginContext
 from devplug.engine.discovery import Inventory, inventory
+from devplug.engine.holds import Offer
 from devplug.engine.hooks import Hooks
-from devplug.engine.offers import Offer
-from devplug.engine.runtime import Runtime
+from devplug.engine.services import Services
 from devplug.engine.tasks import back_off, woken
 from devplug.model.devices import Pool
 from devplug.model.errors import HookFailed, Refusal
@@ -26,14 +26,14 @@ _STOP_TIMEOUT = 5.0  # well inside the 30 s that a pod has to end
 class Runner:
     """Lives as long as its plugin's name is in the config; the instance may be replaced."""
 
-    def __init__(self, plugin: Plugin, runtime: Runtime, changed: Callable[[], None]) -> None:
+    def __init__(self, plugin: Plugin, services: Services, changed: Callable[[], None]) -> None:
         self.name = plugin.name
-        self.hooks = Hooks(plugin, runtime)
-        self.allocator = Allocator(self.hooks, runtime, self.offer, self._allocations_changed)
+        self.hooks = Hooks(plugin, services)
+        self.allocator = Allocator(self.hooks, services, self.offer, self._allocations_changed)
         self.inventory: Inventory | None = None  # None until the first discovery
         self.standby = False
         self._wanted: Plugin | None = plugin
-        self._runtime, self._changed = runtime, changed
+        self._services, self._changed = services, changed
         self._wake = asyncio.Event()
         self._started = self._has_turn = False
         self._stale = ""
@@ -60,7 +60,7 @@ class Runner:
 
     def offer(self, resource: str) -> Offer:
         pool = self.inventory.pools.get(resource) if self.inventory else None
-        stale = self._runtime.excluded.get(resource) or self.allocator.blocked or self._stale
+        stale = self._services.excluded.get(resource) or self.allocator.blocked or self._stale
         withheld = self.allocator.withheld(resource)
         if pool and self.allocator.ledger.durable:
             withheld |= self._held_under_old_names(pool)
@@ -83,12 +83,12 @@ class Runner:
 
     async def run(self) -> None:
         """Returns when the plugin has been removed and holds nothing."""
-        delays = back_off(self._runtime.timing.retry)
+        delays = back_off(self._services.timing.retry)
         while self._wanted or self.allocator.ledger.records():
             began = time.monotonic()
             try:
                 pause = await self._step()
-                delays = back_off(self._runtime.timing.retry)
+                delays = back_off(self._services.timing.retry)
             except Refusal as error:
                 self._failing(error)
                 pause = min(next(delays), self.hooks.plugin.poll_interval or 30)
@@ -114,14 +114,14 @@ class Runner:
         if plugin is not self.hooks.plugin or not self._started:
             await self._start(plugin)
             if self.standby:
-                return self._runtime.timing.retry
+                return self._services.timing.retry
         answer = await self._until_replaced("discover") if self._wanted else []
         found = inventory(self.name, answer)
         differs = found != self.inventory or self._stale
         self._recovered()
         if differs:
             earlier, self.inventory = self.inventory, found
-            tell_of_capacity(earlier, found, self._runtime.problems)
+            tell_of_capacity(earlier, found, self._services.problems)
             self._changed()
         return self.hooks.plugin.poll_interval
 
@@ -133,18 +133,22 @@ class Runner:
             self._has_turn = True
         await self.stop()
         tracked = defines(plugin, "release") or defines(plugin, "assigned")
-        if not ledger.durable and (tracked or self._runtime.keeps_every_allocation):
-            self.standby = not ledger.open(self._runtime, self.name)
+        if not ledger.durable and (tracked or self._services.keeps_every_allocation):
+            self.standby = not ledger.open(self._services, self.name)
             allocator.block(None)
             if self.standby:
                 message = f"{self.name} waits for another devplug that serves it to end"
-                self._runtime.problems.report(self, message, "nothing")
+                self._services.problems.report(self, message, "nothing")
                 return
             allocator.recover()
             for resource, why in ledger.strays.items():
-                self._runtime.problems.report(("strays", resource), f"{resource}: {why}", "nothing")
+                self._services.problems.report(
+                    ("strays", resource), f"{resource}: {why}", "nothing"
+                )
             self._changed()
-        plugin.context = self._context = PluginContext(self.name, self._runtime, ledger, self._wake)
+        plugin.context = self._context = PluginContext(
+            self.name, self._services, ledger, self._wake
+        )
         self.hooks.plugin = plugin
         await self._until_replaced("start")
         self._started, self._has_turn = True, False
@@ -153,9 +157,9 @@ class Runner:
 
     async def _until_replaced(self, hook: str) -> object:
         """Waits past the deadline, since a second call would only hang too, but not a reload."""
-        call = self._runtime.tasks.spawn(self.hooks.finish(hook))
+        call = self._services.tasks.spawn(self.hooks.finish(hook))
         while True:
-            await asyncio.wait([call], timeout=self._runtime.timing.hook_timeout)
+            await asyncio.wait([call], timeout=self._services.timing.hook_timeout)
             if call.done():
                 return call.result()
             if self._wanted is not self.hooks.plugin:
@@ -164,13 +168,13 @@ class Runner:
 
     def _failing(self, error: Refusal) -> None:
         if self._started:
-            self._runtime.problems.report(self, str(error))
+            self._services.problems.report(self, str(error))
         else:
             self.allocator.block(error)
         if isinstance(error.__cause__, Refusal):  # the plugin itself says that it cannot go on
             self._distrust(str(error))
         if self._grace is None:
-            grace = self._runtime.timing.discovery_grace
+            grace = self._services.timing.discovery_grace
             why = f"not discovered for {grace:g} s: {error}"
             self._grace = asyncio.get_running_loop().call_later(grace, self._distrust, why)
 
@@ -180,7 +184,7 @@ class Runner:
             self._changed()
 
     def _recovered(self) -> None:
-        self._runtime.problems.clear(self)
+        self._services.problems.clear(self)
         if self._grace:
             self._grace.cancel()
         self._grace, self._stale = None, ""

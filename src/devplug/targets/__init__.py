@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from devplug.engine.offers import Offer
-from devplug.engine.records import Record
+from devplug.engine.holds import Offer
+from devplug.ledger.records import Record
 
 
 class Target(Protocol):

@@ -11,12 +11,12 @@ from devplug.daemon.process import running
 from devplug.daemon.settings import Settings
 from devplug.engine.core import Engine
 from devplug.plugin import Plugin
-from devplug.targets.kubelet.settings import Patience
+from devplug.targets.kubelet.settings import Timeouts
 
 T = TypeVar("T")
 
 # The embedded kubelet has no containers that outlive their pods, so little waiting is needed.
-HASTY = Patience(
+HASTY = Timeouts(
     tick=0.02,
     quiet=0.03,
     unrecorded=1,

@@ -69,13 +69,13 @@ class Kubelet:
             registration=registration,
             hook_timeout=hook_timeout,
         )
-        hasty = dataclasses.replace(settings.kubelet, patience=HASTY)
+        hasty = dataclasses.replace(settings.kubelet, timeouts=HASTY)
         lists = self._manager.lists.copy()
         daemon = EmbeddedDaemon(dataclasses.replace(settings, kubelet=hasty), plugins)
         self._daemons.append(daemon)
 
         def listed(engine: Engine) -> bool:
-            if problems := [one for one in engine.runtime.problems if one.fails != "nothing"]:
+            if problems := [one for one in engine.services.problems if one.fails != "nothing"]:
                 raise RuntimeError(problems[0].message)
             discovered = all(one.inventory is not None for one in engine.runners.values())
             return discovered and all(

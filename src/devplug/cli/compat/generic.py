@@ -17,9 +17,9 @@ from devplug.drivers.generic import Generic, compat
 from devplug.drivers.generic.schema import DEFAULT_DOMAIN, Resource, Section
 from devplug.engine.core import Engine
 from devplug.engine.metrics import Labels, family
+from devplug.kubelet.checkpoint import Stored, load
 from devplug.model.errors import BadInput, ConfigError, suggest
 from devplug.plugin import Plugin
-from devplug.targets.kubelet.checkpoint import Stored, load
 
 log = logging.getLogger("devplug")
 
@@ -132,7 +132,7 @@ def _mapping(document: Document) -> dict[str, Any]:
 
 def _old_metrics(engine: Engine) -> Iterator[str]:
     """Under the names that existing dashboards use."""
-    metrics = engine.runtime.metrics
+    metrics = engine.services.metrics
     devices: dict[Labels, int] = {
         (name,): len(one.offer(name).pool.by_id) for name, one in engine.resources.items()
     }

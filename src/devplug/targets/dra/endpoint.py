@@ -8,7 +8,7 @@ from pathlib import Path
 
 import grpc
 
-from devplug.engine.runtime import Runtime
+from devplug.engine.services import Services
 from devplug.engine.tasks import woken
 from devplug.linux.sockets import identity, socket_name, sweep
 from devplug.linux.watch import Watcher
@@ -29,12 +29,12 @@ class Endpoint:
         self,
         preparer: Preparer,
         directory: Path,
-        runtime: Runtime,
+        services: Services,
         changed: Callable[[], None],
     ) -> None:
         self.registered = False
         self.driver, self.preparer, self._directory = preparer.driver, preparer, directory
-        self._runtime, self._changed = runtime, changed
+        self._services, self._changed = services, changed
 
     async def run(self) -> None:
         wake = asyncio.Event()
@@ -49,7 +49,7 @@ class Endpoint:
                     await woken(wake, 5)
         finally:
             files.close()
-            self._runtime.problems.forget(self)
+            self._services.problems.forget(self)
 
     async def _serve(self, wake: asyncio.Event) -> None:
         """Until the socket is deleted."""
@@ -109,8 +109,8 @@ class Endpoint:
 
     def _accepted(self) -> None:
         self.registered = True
-        self._runtime.problems.clear(self)
-        self._runtime.metrics.registrations[self.preparer.resource,] += 1
+        self._services.problems.clear(self)
+        self._services.metrics.registrations[self.preparer.resource,] += 1
         log.info("registered %s as %s", self.preparer.resource, self.driver)
         self._changed()
 
@@ -119,7 +119,7 @@ class Endpoint:
             self._report(f"no kubelet has looked in {self._directory}; start it, or check its log")
 
     def _report(self, why: str) -> None:
-        self._runtime.problems.report(self, f"{self.preparer.resource} is not registered: {why}")
+        self._services.problems.report(self, f"{self.preparer.resource} is not registered: {why}")
 
 
 def _owner(claim: pb.Claim) -> Owner:

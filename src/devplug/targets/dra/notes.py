@@ -5,7 +5,7 @@ from typing import Any, Self
 import msgspec
 
 from devplug.engine.core import Holding
-from devplug.engine.records import Record
+from devplug.ledger.records import Record
 from devplug.targets.dra.names import device_name
 
 

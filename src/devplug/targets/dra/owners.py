@@ -10,8 +10,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from devplug.engine.core import Engine, Holding
-from devplug.engine.records import Record
 from devplug.engine.tasks import woken
+from devplug.ledger.records import Record
 from devplug.linux.cgroups import PodCgroup
 from devplug.model.allocations import Owner
 from devplug.model.errors import Refusal
@@ -80,7 +80,7 @@ class OwnerTracker:
             if abandoned and chosen and in_use:
                 why = "the kubelet gave its pod the earlier ones; create that pod again"
                 message = f"{owner} has been allocated other devices, but {why}"
-                self._engine.runtime.problems.report(record, message, "nothing")
+                self._engine.services.problems.report(record, message, "nothing")
             if in_use:
                 return
             if notes.unprepared:
@@ -111,7 +111,7 @@ class OwnerTracker:
         return self._cgroup("").in_sight()
 
     def _cgroup(self, uid: str) -> PodCgroup:
-        return PodCgroup(self._engine.runtime.root, uid)
+        return PodCgroup(self._engine.services.root, uid)
 
 
 def _owner(holding: Holding) -> Owner:

@@ -10,9 +10,9 @@ import msgspec
 
 from devplug.engine.allocator import Brief
 from devplug.engine.core import Engine, Holding
-from devplug.engine.records import edits_from_json, edits_to_json
 from devplug.engine.runner import Runner
 from devplug.kube.api import Api, ApiError
+from devplug.ledger.records import edits_from_json, edits_to_json
 from devplug.model.allocations import Owner
 from devplug.model.devices import Pool
 from devplug.model.errors import Refusal
@@ -59,7 +59,7 @@ class Preparer:
                     await self._allocate(owner, claim)
                 return await self._deliver(owner)
         except Refusal:
-            self._engine.runtime.metrics.refusals[self.resource,] += 1
+            self._engine.services.metrics.refusals[self.resource,] += 1
             raise
 
     async def unprepare(self, owner: Owner) -> None:
@@ -99,7 +99,7 @@ class Preparer:
         except BaseException:
             self.owners.end(made)
             raise
-        self._engine.runtime.metrics.allocations[self.resource,] += len(made)
+        self._engine.services.metrics.allocations[self.resource,] += len(made)
         log.info("allocated %s %s to %s", self.resource, list(wanted.values()), owner)
 
     async def _deliver(self, owner: Owner) -> list[Prepared]:

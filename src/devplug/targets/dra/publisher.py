@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from devplug.engine.offers import Offer
+from devplug.engine.holds import Offer
 from devplug.engine.problems import Problems
 from devplug.engine.tasks import back_off, woken
 from devplug.kube.api import NODE, Api, ApiError, Kind, Object

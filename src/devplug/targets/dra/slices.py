@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from devplug.engine.offers import Offer
+from devplug.engine.holds import Offer
 from devplug.model.devices import Device
 from devplug.placement.addresses import in_address_order
 from devplug.targets.dra.names import device_name, is_driver_name

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from devplug.engine.core import Engine
-from devplug.engine.offers import Offer
-from devplug.engine.records import Record
+from devplug.engine.holds import Offer
 from devplug.engine.tasks import cancel
 from devplug.kube.api import Api, node_name
+from devplug.ledger.records import Record
 from devplug.linux.sockets import check_room
 from devplug.targets.dra.endpoint import Endpoint
 from devplug.targets.dra.notes import Notes
@@ -28,12 +28,12 @@ class DraTarget:
         self._endpoints: dict[str, Endpoint] = {}
         self._trackers: dict[str, asyncio.Task[None]] = {}
         self._tasks: list[asyncio.Task[None]] = []
-        self._publisher = Publisher(self._api, self._node, engine.runtime.problems, self._offers)
+        self._publisher = Publisher(self._api, self._node, engine.services.problems, self._offers)
         engine.on_change = self._follow
-        engine.runtime.in_use = engine.in_use
+        engine.services.in_use = engine.in_use
 
     async def open(self, status: Callable[[], dict[str, Any]]) -> None:
-        tasks = self._engine.runtime.tasks
+        tasks = self._engine.services.tasks
         self._tasks += (
             tasks.keep("watching slices", self._publisher.mirror.run),
             tasks.keep("publishing slices", self._publisher.run),
@@ -66,15 +66,15 @@ class DraTarget:
         for driver, endpoint in self._endpoints.items():
             resource = endpoint.preparer.resource
             known = endpoint.registered or driver in self._publisher.published
-            if known and resource not in engine.runtime.excluded:  # they may be another daemon's
+            if known and resource not in engine.services.excluded:  # they may be another daemon's
                 offers[driver] = self.offer(resource) if resource in engine.resources else None
         return offers
 
     def _follow(self) -> None:
-        engine, problems = self._engine, self._engine.runtime.problems
+        engine, problems = self._engine, self._engine.services.problems
         # What the ledger holds must be unprepared even while its plugin cannot start.
         wanted = (
-            engine.resources.keys() - engine.runtime.excluded.keys() | engine.in_use(False).keys()
+            engine.resources.keys() - engine.services.excluded.keys() | engine.in_use(False).keys()
         )
         clashes = []
         for resource in sorted(wanted):
@@ -90,13 +90,15 @@ class DraTarget:
         self._publisher.wake.set()
 
     def _serve(self, resource: str) -> None:
-        runtime, wake = self._engine.runtime, self._publisher.wake.set
+        services, wake = self._engine.services, self._publisher.wake.set
         preparer = Preparer(resource, self._engine, self._api, self._node, self._settings)
         driver = preparer.driver
         if driver in self._endpoints:  # its earlier resource has gone
             self._endpoints[driver].preparer = preparer
             self._trackers[driver].cancel()
         else:
-            self._endpoints[driver] = Endpoint(preparer, self._directory, runtime, wake)
-            self._tasks.append(runtime.tasks.keep(f"serving {driver}", self._endpoints[driver].run))
-        self._trackers[driver] = runtime.tasks.keep(f"tracking {driver}", preparer.owners.run)
+            self._endpoints[driver] = Endpoint(preparer, self._directory, services, wake)
+            self._tasks.append(
+                services.tasks.keep(f"serving {driver}", self._endpoints[driver].run)
+            )
+        self._trackers[driver] = services.tasks.keep(f"tracking {driver}", preparer.owners.run)

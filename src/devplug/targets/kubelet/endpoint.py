@@ -12,13 +12,13 @@ from collections.abc import Callable
 
 import grpc
 
-from devplug.engine.runtime import Runtime
+from devplug.engine.services import Services
 from devplug.engine.tasks import back_off, woken
 from devplug.linux.sockets import identity, socket_name
 from devplug.linux.watch import Watcher
 from devplug.targets.kubelet import registration
 from devplug.targets.kubelet.service import Service
-from devplug.targets.kubelet.settings import KubeletSettings, Patience
+from devplug.targets.kubelet.settings import KubeletSettings, Timeouts
 from devplug.targets.kubelet.siblings import POLL, Siblings
 from devplug.wire import rpc
 
@@ -30,10 +30,10 @@ _STABLE = 2.0  # a registration that lasted this long resets the back-off
 class _Attempt:
     """The first stream on a new socket is the kubelet's; later ones are onlookers."""
 
-    def __init__(self, wake: asyncio.Event, patience: Patience, pause: float) -> None:
+    def __init__(self, wake: asyncio.Event, timeouts: Timeouts, pause: float) -> None:
         self.opened = self.ended = False
-        self.deadline = time.monotonic() + pause + patience.found  # for the stream to open
-        self._wake, self._stream_within = wake, pause + patience.stream
+        self.deadline = time.monotonic() + pause + timeouts.found  # for the stream to open
+        self._wake, self._stream_within = wake, pause + timeouts.stream
 
     def accepted(self) -> None:
         """The stream follows at once, unless an older stream's end has made the kubelet hang up."""
@@ -54,13 +54,13 @@ class _Attempt:
 
 class Endpoint:
     def __init__(
-        self, service: Service, settings: KubeletSettings, runtime: Runtime, watcher: Watcher
+        self, service: Service, settings: KubeletSettings, services: Services, watcher: Watcher
     ) -> None:
         self.service = service
         self.registered = self.renewal_asked = False
         self._failures = 0  # in a row, with a kubelet that answers
         self.wake = asyncio.Event()
-        self._settings, self._runtime, self._watcher = settings, runtime, watcher
+        self._settings, self._services, self._watcher = settings, services, watcher
         self._path = settings.socket_dir / socket_name(service.resource, os.urandom(3).hex())
         self._direct = settings.route == "direct"
 
@@ -76,14 +76,14 @@ class Endpoint:
                 if streamed and time.monotonic() - began - pause > _STABLE:
                     delays, self._failures = back_off(0.005, 5), 0
                 elif (most := self._settings.most_failures) and self._failures >= most:
-                    self._runtime.give_up(
+                    self._services.give_up(
                         f"the kubelet dropped {self.service.resource} {self._failures} times in "
                         "a row; check its log"
                     )
                 # The kubelet must see the old stream end first, or it drops the new one instead.
                 pause = next(delays) + (0.05 if streamed else 0)
         finally:
-            self._runtime.problems.forget(self)
+            self._services.problems.forget(self)
 
     def _kubelet(self) -> object:
         """Changes when the kubelet restarts; None while there is nowhere to register."""
@@ -107,7 +107,7 @@ class Endpoint:
     async def _serve(self, kubelet: object, pause: float) -> bool:
         """One socket, from listening until it is lost. True if the kubelet streamed from it."""
         attempt, resource = (
-            _Attempt(self.wake, self._settings.patience, pause),
+            _Attempt(self.wake, self._settings.timeouts, pause),
             self.service.resource,
         )
         siblings = Siblings(self._path, resource)
@@ -171,8 +171,8 @@ class Endpoint:
         if not attempt.opened:
             return None
         self.registered = True
-        self._runtime.problems.clear(self)
-        self._runtime.metrics.registrations[resource,] += 1
+        self._services.problems.clear(self)
+        self._services.metrics.registrations[resource,] += 1
         log.info("registered %s", resource)
         while not (why := lost() or outdated()):
             await woken(self.wake, POLL if siblings.need_polling() else 60)
@@ -180,4 +180,4 @@ class Endpoint:
         return None
 
     def _report(self, why: str) -> None:
-        self._runtime.problems.report(self, f"{self.service.resource} is not registered: {why}")
+        self._services.problems.report(self, f"{self.service.resource} is not registered: {why}")

@@ -10,12 +10,12 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
+from devplug.kubelet.checkpoint import Checkpoint, Entry
 from devplug.model.allocations import Request
 from devplug.model.errors import Refusal
 from devplug.model.names import some
-from devplug.targets.kubelet.checkpoint import Checkpoint, Entry
-from devplug.targets.kubelet.holdings import Holdings, Pod
-from devplug.targets.kubelet.settings import Patience
+from devplug.targets.kubelet.pods import Holdings, Pod
+from devplug.targets.kubelet.settings import Timeouts
 
 _FORGOTTEN = "the kubelet has lost track of that"
 _UNCONFIRMED = "the kubelet wrote no checkpoint to show that it has ended"
@@ -23,10 +23,10 @@ _UNCONFIRMED = "the kubelet wrote no checkpoint to show that it has ended"
 
 class Handover:
     def __init__(
-        self, holdings: Holdings, checkpoint: Checkpoint, patience: Patience, timeout: float
+        self, holdings: Holdings, checkpoint: Checkpoint, timeouts: Timeouts, timeout: float
     ) -> None:
         self._holdings, self._checkpoint = holdings, checkpoint
-        self._patience, self._timeout = patience, timeout
+        self._timeouts, self._timeout = timeouts, timeout
         self._offered_free: dict[str, set[str]] = {}
 
     async def narrow(self, request: Request) -> Request:
@@ -37,7 +37,7 @@ class Handover:
         unheld = free - _ids(holders, resource)
         if len(unheld) + len(required) >= request.count:
             return _only(request, unheld, required)
-        entries = await self._checkpoint.fresh(self._patience.rewrite)
+        entries = await self._checkpoint.fresh(self._timeouts.rewrite)
         holders = self._holders(resource, free, entries)
         live = [pod for pod in holders if not self._holdings.has_left(pod, entries)]
         stopping = [pod for pod in holders if pod.is_running()]
@@ -52,7 +52,7 @@ class Handover:
         await self._end_unrecorded(resource, ids)
         entries = self._checkpoint.read()
         if any(pod.uid for pod in self._holders(resource, ids, entries)):
-            entries = await self._checkpoint.fresh(self._patience.rewrite)
+            entries = await self._checkpoint.fresh(self._timeouts.rewrite)
         holders = self._holders(resource, ids, entries)
         # An allocation without a pod needs no fresh checkpoint: see `has_left`.
         gone = [
@@ -80,7 +80,7 @@ class Handover:
             return [pod for pod in ownerless if _ids([pod], resource) - {*ids}]
 
         if earlier := unrecorded(self._checkpoint.read()):
-            entries = await self._checkpoint.fresh(self._patience.rewrite)
+            entries = await self._checkpoint.fresh(self._timeouts.rewrite)
             if entries is not None:
                 self._holdings.end([pod for pod in unrecorded(entries) if pod in earlier])
 
@@ -98,7 +98,7 @@ class Handover:
             return False
         # The kubelet may skip `prefer`. What is left to tell by: an admitted pod gets its cgroup.
         if pod.cgroup and pod.cgroup.in_sight() and not pod.cgroup.exists():
-            await asyncio.sleep(self._patience.quiet)
+            await asyncio.sleep(self._timeouts.quiet)
         return not (pod.cgroup and pod.cgroup.exists())
 
     async def _wait_for_exit(self, pod: Pod, resource: str, ids: list[str]) -> None:

@@ -1,6 +1,6 @@
 """The model's values as the kubelet's messages."""
 
-from devplug.engine.offers import Offer
+from devplug.engine.holds import Offer
 from devplug.model.edits import Edits
 from devplug.model.errors import Refusal
 from devplug.wire import deviceplugin_pb2 as pb

@@ -14,11 +14,11 @@ import logging
 import time
 
 from devplug.engine.tasks import woken
+from devplug.kubelet.checkpoint import Checkpoint
+from devplug.kubelet.podresources import Listing, PodName, PodResources
 from devplug.model.errors import Refusal
-from devplug.targets.kubelet.checkpoint import Checkpoint
-from devplug.targets.kubelet.holdings import Holdings, Pod
-from devplug.targets.kubelet.podresources import Listing, PodName, PodResources
-from devplug.targets.kubelet.settings import Patience
+from devplug.targets.kubelet.pods import Holdings, Pod
+from devplug.targets.kubelet.settings import Timeouts
 
 log = logging.getLogger("devplug")
 
@@ -29,11 +29,11 @@ class OwnerTracker:
         holdings: Holdings,
         checkpoint: Checkpoint,
         pod_resources: PodResources,
-        patience: Patience,
+        timeouts: Timeouts,
     ) -> None:
         self.wake = asyncio.Event()
         self._holdings, self._checkpoint = holdings, checkpoint
-        self._pod_resources, self._patience = pod_resources, patience
+        self._pod_resources, self._timeouts = pod_resources, timeouts
         self._listed_at = float("-inf")
 
     async def run(self) -> None:
@@ -42,7 +42,7 @@ class OwnerTracker:
             busy = True
             with contextlib.suppress(Refusal):  # the ledger cannot be written: try again
                 busy = await self._look()
-            await woken(self.wake, self._patience.tick if busy else None)
+            await woken(self.wake, self._timeouts.tick if busy else None)
 
     async def _look(self) -> bool:
         """Whether there is anything left to look after."""
@@ -61,13 +61,13 @@ class OwnerTracker:
 
     def _awaited(self, pods: list[Pod], idle: list[Pod]) -> bool:
         """A List can also harm other plugins' admissions, so make as few as possible."""
-        patience, now = self._patience, time.monotonic()
+        timeouts, now = self._timeouts, time.monotonic()
         waited = now - self._listed_at
         for pod in pods:
             if pod.uid and not all(one.is_announced(record) for one, record in pod.holdings):
-                return waited >= patience.quiet
-        in_doubt = any(pod.absent_since or now - pod.last_active < patience.poll for pod in idle)
-        return bool(idle) and waited >= (patience.relist if in_doubt else patience.poll)
+                return waited >= timeouts.quiet
+        in_doubt = any(pod.absent_since or now - pod.last_active < timeouts.poll for pod in idle)
+        return bool(idle) and waited >= (timeouts.relist if in_doubt else timeouts.poll)
 
     def _name(self, pod: Pod, listing: Listing | None) -> None:
         """Complete the owners from List, and let the plugins know."""
@@ -83,7 +83,7 @@ class OwnerTracker:
                 name = listing.holders[key]
         if known.name:
             name = PodName(known.namespace, known.name)
-        if listing is None and time.monotonic() - pod.first_seen < self._patience.unrecorded:
+        if listing is None and time.monotonic() - pod.first_seen < self._timeouts.unrecorded:
             return
         for allocator, record in pod.holdings:
             owner = record.allocation.owner
@@ -94,7 +94,7 @@ class OwnerTracker:
 
     async def _judge(self, idle: list[Pod], pods: list[Pod], listing: Listing | None) -> None:
         missing = [pod for pod in idle if listing and not _is_listed(pod, pods, listing)]
-        entries = await self._checkpoint.fresh(self._patience.rewrite) if missing else None
+        entries = await self._checkpoint.fresh(self._timeouts.rewrite) if missing else None
         current = self._holdings.pods(entries)  # an ownerless allocation may have found its pod
         now, gone = time.monotonic(), []
         for pod in idle:
@@ -102,7 +102,7 @@ class OwnerTracker:
                 pod.absent_since = None
                 continue
             seen = pod.shows_its_end()
-            grace = self._patience.ended if seen else self._patience.vanished
+            grace = self._timeouts.ended if seen else self._timeouts.vanished
             if not pod.absent_since and not seen:
                 who = pod.owner or "a rejected pod"
                 log.info("%s is gone; no cgroup showed its end, so release waits %g s", who, grace)

@@ -10,17 +10,17 @@ import grpc
 
 from devplug.engine.allocator import Brief
 from devplug.engine.core import Engine
-from devplug.engine.offers import Offer
+from devplug.engine.holds import Offer
 from devplug.engine.preference import prefer
-from devplug.engine.records import Record
 from devplug.engine.runner import Runner
+from devplug.kubelet.podresources import PodResources
+from devplug.ledger.records import Record
 from devplug.model.allocations import Request
 from devplug.model.devices import Pool
 from devplug.model.errors import HookFailed, Refusal
 from devplug.plugin import defines
 from devplug.targets.kubelet import messages
 from devplug.targets.kubelet.handover import Handover
-from devplug.targets.kubelet.podresources import PodResources
 from devplug.wire import deviceplugin_pb2 as pb
 from devplug.wire import rpc
 
@@ -50,7 +50,7 @@ class Service:
         self.resource = resource
         self.options = Options()
         self._engine, self._ownership = engine, ownership
-        self._metrics = engine.runtime.metrics
+        self._metrics = engine.services.metrics
         self._offer: Offer | None = None
         self._list = b""
         self._streams: set[asyncio.Event] = set()
@@ -81,7 +81,7 @@ class Service:
 
     def update(self) -> None:
         """Follow the engine. Streams hear of it only if the list differs."""
-        runner, problems = self._engine.resources.get(self.resource), self._engine.runtime.problems
+        runner, problems = self._engine.resources.get(self.resource), self._engine.services.problems
         offer = runner.offer(self.resource) if runner else Offer(Pool(self.resource, ()))
         if runner:
             plugin = runner.hooks.plugin

@@ -10,7 +10,7 @@ Route = Literal["direct", "watcher"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Patience:
+class Timeouts:
     """In seconds."""
 
     tick: float = 0.5  # between looks at the checkpoint and the cgroups
@@ -32,7 +32,7 @@ class KubeletSettings:
     plugin_dir: Path
     route: Route = "direct"
     most_failures: int | None = None  # registrations in a row, after which the daemon exits
-    patience: Patience = field(default_factory=Patience)
+    timeouts: Timeouts = field(default_factory=Timeouts)
 
     @property
     def kubelet_socket(self) -> Path:

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from devplug.engine.core import Engine
-from devplug.engine.offers import Offer
-from devplug.engine.records import Record
+from devplug.engine.holds import Offer
 from devplug.engine.tasks import cancel
+from devplug.kubelet.checkpoint import Checkpoint, InUse
+from devplug.kubelet.podresources import PodResources
+from devplug.ledger.records import Record
 from devplug.linux.sockets import check_room, identity
 from devplug.linux.watch import Watcher
-from devplug.targets.kubelet.checkpoint import Checkpoint, InUse
 from devplug.targets.kubelet.endpoint import Endpoint
 from devplug.targets.kubelet.handover import Handover
-from devplug.targets.kubelet.holdings import Holdings
 from devplug.targets.kubelet.owners import OwnerTracker
-from devplug.targets.kubelet.podresources import PodResources
+from devplug.targets.kubelet.pods import Holdings
 from devplug.targets.kubelet.service import Ownership, Service
 from devplug.targets.kubelet.settings import KubeletSettings
 
@@ -25,22 +25,22 @@ _LINGER = 1.0  # time for a vanished resource's empty list to reach the kubelet
 class KubeletTarget:
     def __init__(self, engine: Engine, settings: KubeletSettings) -> None:
         check_room(settings.socket_dir)
-        runtime, patience = engine.runtime, settings.patience
+        services, timeouts = engine.services, settings.timeouts
         self._engine, self._settings = engine, settings
         self._endpoints: dict[str, Endpoint] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._leaving: dict[str, asyncio.TimerHandle] = {}
         self._watcher = Watcher(self._wake_endpoints, suffix=".sock")
-        checkpoint = Checkpoint(settings.checkpoint, self._resend, runtime.problems)
+        checkpoint = Checkpoint(settings.checkpoint, self._resend, services.problems)
         holdings = Holdings(engine, lambda: identity(settings.kubelet_socket))
-        self._pod_resources = PodResources(settings, checkpoint, runtime.problems)
-        self._tracker = OwnerTracker(holdings, checkpoint, self._pod_resources, patience)
-        handover = Handover(holdings, checkpoint, patience, runtime.timing.hook_timeout)
+        self._pod_resources = PodResources(settings, checkpoint, services.problems)
+        self._tracker = OwnerTracker(holdings, checkpoint, self._pod_resources, timeouts)
+        handover = Handover(holdings, checkpoint, timeouts, services.timing.hook_timeout)
         self._ownership = Ownership(self._pod_resources, handover, self._tracker.wake.set)
-        self._tracking = runtime.tasks.keep("tracking owners", self._tracker.run)
+        self._tracking = services.tasks.keep("tracking owners", self._tracker.run)
         engine.on_change = self._follow
-        runtime.in_use = InUse(settings.checkpoint, runtime.root)
-        runtime.renew = self._renew
+        services.in_use = InUse(settings.checkpoint, services.root)
+        services.renew = self._renew
 
     async def open(self, status: Callable[[], dict[str, Any]]) -> None:
         """Sockets open as resources appear."""
@@ -67,15 +67,15 @@ class KubeletTarget:
         self._watcher.close()
 
     def _follow(self) -> None:
-        resources, runtime = self._engine.resources, self._engine.runtime
+        resources, services = self._engine.resources, self._engine.services
         for resource in resources:
             if timer := self._leaving.pop(resource, None):
                 timer.cancel()
             if resource not in self._endpoints:
                 service = Service(resource, self._engine, self._ownership)
-                endpoint = Endpoint(service, self._settings, runtime, self._watcher)
+                endpoint = Endpoint(service, self._settings, services, self._watcher)
                 self._endpoints[resource] = endpoint
-                self._tasks[resource] = runtime.tasks.keep(f"serving {resource}", endpoint.run)
+                self._tasks[resource] = services.tasks.keep(f"serving {resource}", endpoint.run)
         for resource, endpoint in self._endpoints.items():
             options = endpoint.service.options
             endpoint.service.update()

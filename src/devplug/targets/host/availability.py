@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Mapping
 
 from devplug.engine.core import Engine
-from devplug.engine.offers import Offer
+from devplug.engine.holds import Offer
 from devplug.engine.preference import prefer
 from devplug.model.allocations import Request
 from devplug.model.devices import Device, Pool
 from devplug.model.errors import Refusal, suggest
-from devplug.targets.docker import leases
-from devplug.targets.docker.containers import Containers
+from devplug.targets.host import launches
+from devplug.targets.host.containers import Containers
 
 
 class Supply:
@@ -23,7 +23,7 @@ class Supply:
         """With the devices of running containers that devplug did not start held back."""
         if (runner := self._engine.resources.get(resource)) is None:
             return Offer(Pool(resource, ()))
-        offer, held = runner.offer(resource), leases.held(self._engine)
+        offer, held = runner.offer(resource), launches.held(self._engine)
         own = {lease.container for lease in held.values() if lease.terms.route == "run"}
         users = {
             used: one.name

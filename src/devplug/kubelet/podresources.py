@@ -13,7 +13,7 @@ from typing import NamedTuple
 import grpc
 
 from devplug.engine.problems import Problems
-from devplug.targets.kubelet.checkpoint import Checkpoint
+from devplug.kubelet.checkpoint import Checkpoint
 from devplug.targets.kubelet.settings import KubeletSettings
 from devplug.wire import rpc
 
@@ -56,12 +56,12 @@ class PodResources:
         self._answers[resource] = frozenset(ids), time.monotonic()
 
     def safe(self) -> bool:
-        patience, now = self._settings.patience, time.monotonic()
-        if self._in_flight or now - self._last_call < patience.quiet:
+        timeouts, now = self._settings.timeouts, time.monotonic()
+        if self._in_flight or now - self._last_call < timeouts.quiet:
             return False
         recorded = {(entry.resource, entry.ids) for entry in self._checkpoint.read() or ()}
         return all(
-            (resource, ids) in recorded or now - when >= patience.unrecorded
+            (resource, ids) in recorded or now - when >= timeouts.unrecorded
             for resource, (ids, when) in self._answers.items()
         )
 
@@ -71,7 +71,7 @@ class PodResources:
             age = time.time() - self._settings.kubelet_socket.stat().st_mtime
         except OSError:
             return False
-        return abs(age) >= self._settings.patience.settle  # the clock may have been set back
+        return abs(age) >= self._settings.timeouts.settle  # the clock may have been set back
 
     async def list(self) -> Listing | None:
         """None if the kubelet does not answer. Check `safe` first, with no await in between."""

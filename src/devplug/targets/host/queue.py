@@ -16,14 +16,14 @@ from typing import Any
 import msgspec
 
 from devplug.engine.core import Engine
-from devplug.engine.offers import Offer
+from devplug.engine.holds import Offer
 from devplug.engine.tasks import woken
 from devplug.linux.files import publish
 from devplug.model.errors import Refusal
-from devplug.targets.docker.grants import Grants
-from devplug.targets.docker.leases import Caller, Terms
-from devplug.targets.docker.settings import DockerSettings
-from devplug.targets.docker.supply import Supply
+from devplug.targets.host.availability import Supply
+from devplug.targets.host.launcher import Grants
+from devplug.targets.host.launches import Caller, LaunchRequest
+from devplug.targets.host.settings import DockerSettings
 
 log = logging.getLogger("devplug")
 
@@ -31,7 +31,7 @@ MAX_WAITING = 500  # each holds a connection
 
 
 class Ticket(msgspec.Struct, frozen=True):
-    terms: Terms
+    terms: LaunchRequest
     caller: Caller
     since: float  # Unix time
 
@@ -51,16 +51,21 @@ class Queue:
     ) -> None:
         self.wake = asyncio.Event()
         self.waiters: dict[str, Waiter] = {}
-        self.in_flight: dict[str, Terms] = {}
+        self.in_flight: dict[str, LaunchRequest] = {}
         self._engine, self._supply, self._grants, self._settings = engine, supply, grants, settings
-        self._path: Path = engine.runtime.state_dir / "queue.json"
+        self._path: Path = engine.services.state_dir / "queue.json"
         with contextlib.suppress(OSError, msgspec.MsgspecError):  # its clients will ask again
             tickets = msgspec.json.decode(self._path.read_bytes(), type=list[Ticket])
             self.waiters = {one.terms.id: Waiter(one) for one in tickets}
         self._saved = list(self.waiters)
 
     async def wait(
-        self, terms: Terms, caller: Caller, tell: Callable[[dict[str, Any]], None], *, first: bool
+        self,
+        terms: LaunchRequest,
+        caller: Caller,
+        tell: Callable[[dict[str, Any]], None],
+        *,
+        first: bool,
     ) -> dict[str, Any]:
         waiter = self.waiters.get(terms.id)
         if terms.id in self.in_flight or (
@@ -93,7 +98,7 @@ class Queue:
         wanted = {one for waiter in self.waiters.values() for one in waiter.ticket.terms.requests}
         offers = {resource: self._supply.offer(resource) for resource in wanted}
         free = {resource: len(self._supply.free(offer)) for resource, offer in offers.items()}
-        ahead: list[Terms] = []
+        ahead: list[LaunchRequest] = []
         for key, waiter in list(self.waiters.items()):
             terms, age = waiter.ticket.terms, time.monotonic() - waiter.arrived
             if waiter.answer is None or waiter.answer.done():
@@ -141,7 +146,7 @@ class Queue:
                 del self.in_flight[terms.id]
                 self._engine.on_change()
 
-        self._engine.runtime.tasks.spawn(make())
+        self._engine.services.tasks.spawn(make())
 
     def _save(self) -> None:
         tickets = [one.ticket for one in self.waiters.values() if one.ticket.terms.wait]
@@ -157,7 +162,7 @@ def _working(offer: Offer) -> int:
     return sum(device.healthy for device in offer.pool.by_id.values())
 
 
-def _why(terms: Terms, short: dict[str, int], place: int, offers: dict[str, Offer]) -> str:
+def _why(terms: LaunchRequest, short: dict[str, int], place: int, offers: dict[str, Offer]) -> str:
     needs = []
     for resource, free in short.items():
         offer = offers[resource]

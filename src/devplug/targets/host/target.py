@@ -12,20 +12,20 @@ from typing import Any
 import msgspec
 
 from devplug.engine.core import Engine
-from devplug.engine.offers import Offer
-from devplug.engine.records import Record
+from devplug.engine.holds import Offer
 from devplug.engine.tasks import cancel
+from devplug.ledger.records import Record
 from devplug.model.errors import Refusal
-from devplug.targets.docker import leases, server
-from devplug.targets.docker.api import DockerApi
-from devplug.targets.docker.containers import Containers
-from devplug.targets.docker.grants import Grants
-from devplug.targets.docker.leases import Caller, Lease, Terms
-from devplug.targets.docker.owners import OwnerTracker
-from devplug.targets.docker.queue import Queue
-from devplug.targets.docker.server import Message
-from devplug.targets.docker.settings import DockerSettings
-from devplug.targets.docker.supply import Supply
+from devplug.targets.host import launches, server
+from devplug.targets.host.availability import Supply
+from devplug.targets.host.containers import Containers
+from devplug.targets.host.docker_api import DockerApi
+from devplug.targets.host.launcher import Grants
+from devplug.targets.host.launches import Caller, LaunchRequest, Lease
+from devplug.targets.host.owners import OwnerTracker
+from devplug.targets.host.queue import Queue
+from devplug.targets.host.server import Message
+from devplug.targets.host.settings import DockerSettings
 
 log = logging.getLogger("devplug")
 
@@ -44,17 +44,17 @@ class DockerTarget:
         self._was_up = False
         self._tasks: list[asyncio.Task[None]] = []
         api = DockerApi(settings.docker_socket)
-        self._containers = Containers(api, engine.runtime, self._changed, self._destroyed)
+        self._containers = Containers(api, engine.services, self._changed, self._destroyed)
         self._supply = Supply(engine, self._containers)
         self._owners = OwnerTracker(engine, api, self._containers, settings)
         self._grants = Grants(engine, api, self._containers, self._supply, self._owners)
         self._queue = Queue(engine, self._supply, self._grants, settings)
         self._owners.in_flight = self._queue.in_flight.keys()
         engine.on_change = self._changed
-        engine.runtime.in_use = engine.in_use
+        engine.services.in_use = engine.in_use
 
     async def open(self, status: Callable[[], Message]) -> None:
-        self._status, tasks = status, self._engine.runtime.tasks
+        self._status, tasks = status, self._engine.services.tasks
         listener = server.bind(self._settings, self._open)
         self._tasks = [
             tasks.keep("following Docker", self._containers.follow),
@@ -128,7 +128,7 @@ class DockerTarget:
         if terms.dry_run:
             return await self._preview(terms)
         renewed = False
-        for key, lease in leases.held(self._engine).items():
+        for key, lease in launches.held(self._engine).items():
             if key == terms.id and lease.caller != caller:
                 raise Refusal(f"the ID {key} is in use")
             if key == terms.id and lease.edits:  # the answer was lost in a restart
@@ -138,9 +138,9 @@ class DockerTarget:
                 renewed = True  # it has had its turn
         return await self._queue.wait(terms, caller, tell, first=renewed)
 
-    def _terms(self, question: Message, caller: Caller) -> Terms:
+    def _terms(self, question: Message, caller: Caller) -> LaunchRequest:
         try:
-            terms = msgspec.convert(question, Terms)
+            terms = msgspec.convert(question, LaunchRequest)
         except msgspec.ValidationError as error:
             raise Refusal(f"not a valid request: {error}") from None
         if not re.fullmatch("[0-9a-f]{12}", terms.id):
@@ -166,7 +166,7 @@ class DockerTarget:
                 )
         return terms
 
-    async def _preview(self, terms: Terms) -> Message:
+    async def _preview(self, terms: LaunchRequest) -> Message:
         self._supply.check_possible(terms.requests)
         for resource, count in terms.requests.items():
             if (free := len(self._supply.free(self.offer(resource)))) < count:
@@ -174,7 +174,7 @@ class DockerTarget:
         return await self._grants.preview(terms)
 
     def _release(self, key: str, caller: Caller, *, force: bool) -> dict[str, Any]:
-        held = leases.held(self._engine)
+        held = launches.held(self._engine)
         named = [
             one for one in held.values() if one.owner and key in (one.owner.name, one.owner.id)
         ]

@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from devplug.engine.records import Record, allocation_from_json, to_json
+from devplug.ledger.records import Record, allocation_from_json, to_json
 from devplug.model.errors import Refusal
 
 VERSION = 1

@@ -16,11 +16,11 @@ from devplug.engine.core import Engine
 from devplug.engine.tasks import woken
 from devplug.model.allocations import Owner
 from devplug.model.errors import Refusal
-from devplug.targets.docker import leases
-from devplug.targets.docker.api import DockerApi
-from devplug.targets.docker.containers import Containers
-from devplug.targets.docker.leases import Lease
-from devplug.targets.docker.settings import DockerSettings
+from devplug.targets.host import launches
+from devplug.targets.host.containers import Containers
+from devplug.targets.host.docker_api import DockerApi
+from devplug.targets.host.launches import Lease
+from devplug.targets.host.settings import DockerSettings
 
 log = logging.getLogger("devplug")
 
@@ -47,7 +47,7 @@ class OwnerTracker:
     async def run(self) -> None:
         try:
             while True:
-                held = leases.held(self._engine)
+                held = launches.held(self._engine)
                 for key in held.keys() - self.in_flight:
                     with contextlib.suppress(Refusal):  # the ledger cannot be written: next time
                         self._judge(held[key])
@@ -58,7 +58,7 @@ class OwnerTracker:
             self._forget(set())
 
     def destroyed(self, container: str, label: str) -> None:
-        for key, lease in leases.held(self._engine).items():
+        for key, lease in launches.held(self._engine).items():
             if lease.terms.route == "run" and (lease.container or key) in (container, label):
                 self.end(lease)
 
@@ -69,14 +69,14 @@ class OwnerTracker:
             lease.end()
         elif key not in self._ending:
             self._ending.add(key)
-            self._engine.runtime.tasks.spawn(self._end_with_volumes(lease, doomed))
+            self._engine.services.tasks.spawn(self._end_with_volumes(lease, doomed))
 
     async def _end_with_volumes(self, lease: Lease, doomed: list[str]) -> None:
-        key, problems = lease.terms.id, self._engine.runtime.problems
+        key, problems = lease.terms.id, self._engine.services.problems
         while doomed:
             others = (
                 one.edits
-                for name, one in leases.held(self._engine).items()
+                for name, one in launches.held(self._engine).items()
                 if name not in self._ending
             )
             wanted = {volume.name for edits in others if edits for volume in edits.volumes}
@@ -137,7 +137,7 @@ class OwnerTracker:
             if one.lease in self._stillborn and one.state == "created":
                 del self._stillborn[one.lease]
                 log.warning("removing %s, which was created after its launch had died", one.name)
-                self._engine.runtime.tasks.spawn(self._api.remove("container", one.id))
+                self._engine.services.tasks.spawn(self._api.remove("container", one.id))
 
     def _watch(self, lease: Lease) -> None:
         """Hear of the process's end at once. Without pidfds, the next tick finds it."""

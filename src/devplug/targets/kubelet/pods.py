@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from devplug.engine.core import Engine, Holding
-from devplug.engine.records import Record
+from devplug.kubelet.checkpoint import Entry
+from devplug.ledger.records import Record
 from devplug.linux.cgroups import PodCgroup
 from devplug.model.allocations import Owner
 from devplug.model.errors import Refusal
-from devplug.targets.kubelet.checkpoint import Entry
 from devplug.targets.kubelet.messages import ACCEPTS
 
 log = logging.getLogger("devplug")
@@ -70,9 +70,9 @@ class Holdings:
         """Every pod with an allocation, after learning what the checkpoint has to tell."""
         try:
             self._match(entries or [])
-            self._engine.runtime.problems.clear(self)
+            self._engine.services.problems.clear(self)
         except Refusal as error:
-            self._engine.runtime.problems.report(self, f"cannot record an owner: {error}")
+            self._engine.services.problems.report(self, f"cannot record an owner: {error}")
             raise
         grouped: dict[object, list[Holding]] = {}
         for holding in self._all():
@@ -106,7 +106,7 @@ class Holdings:
 
     def _new(self, key: object) -> Pod:
         return (
-            Pod(key, PodCgroup(self._engine.runtime.root, key)) if isinstance(key, str) else Pod()
+            Pod(key, PodCgroup(self._engine.services.root, key)) if isinstance(key, str) else Pod()
         )
 
     def _all(self) -> list[Holding]:

@@ -11,13 +11,13 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from devplug.engine.records import to_json
 from devplug.engine.tasks import Tasks
+from devplug.ledger.records import to_json
 from devplug.linux.processes import fingerprint
 from devplug.linux.sockets import peer
 from devplug.model.errors import BadInput, Refusal
-from devplug.targets.docker.leases import Caller
-from devplug.targets.docker.settings import DockerSettings
+from devplug.targets.host.launches import Caller
+from devplug.targets.host.settings import DockerSettings
 
 log = logging.getLogger("devplug")
 

@@ -20,7 +20,7 @@ class Timing:
 
 
 @dataclass(kw_only=True)
-class Runtime:
+class Services:
     root: Path
     state_dir: Path
     target: str

@@ -9,12 +9,12 @@ from devplug.engine.core import Engine, Holding
 from devplug.model.edits import Edits
 from devplug.model.errors import Refusal
 from devplug.plugin import defines
-from devplug.targets.docker import leases
-from devplug.targets.docker.api import DockerApi
-from devplug.targets.docker.containers import Containers
-from devplug.targets.docker.leases import Caller, Lease, Terms
-from devplug.targets.docker.owners import OwnerTracker
-from devplug.targets.docker.supply import Supply
+from devplug.targets.host import launches
+from devplug.targets.host.availability import Supply
+from devplug.targets.host.containers import Containers
+from devplug.targets.host.docker_api import DockerApi
+from devplug.targets.host.launches import Caller, LaunchRequest, Lease
+from devplug.targets.host.owners import OwnerTracker
 
 log = logging.getLogger("devplug")
 
@@ -38,11 +38,11 @@ class Grants:
         self._engine, self._api, self._containers = engine, api, containers
         self._supply, self._owners = supply, owners
 
-    async def make(self, terms: Terms, caller: Caller) -> dict[str, Any]:
+    async def make(self, terms: LaunchRequest, caller: Caller) -> dict[str, Any]:
         chosen, parts, edits = await self._supply.choose(terms.requests), [], []
         # A plain process has the host's nodes and files already.
         needless = _EVERYTHING if terms.route == "process" else frozenset()
-        brief = Brief(_ACCEPTS[terms.route], needless, leases.notes(terms, caller))
+        brief = Brief(_ACCEPTS[terms.route], needless, launches.notes(terms, caller))
         try:
             for resource, ids in chosen.items():
                 if not (runner := self._engine.resources.get(resource)):
@@ -56,9 +56,9 @@ class Grants:
         except Exception:
             if parts:
                 self._owners.end(Lease(parts))
-            self._engine.runtime.metrics.refusals.update((resource,) for resource in chosen)
+            self._engine.services.metrics.refusals.update((resource,) for resource in chosen)
             raise
-        self._engine.runtime.metrics.allocations.update((resource,) for resource in chosen)
+        self._engine.services.metrics.allocations.update((resource,) for resource in chosen)
         log.info("allocated %s to %s as %s", chosen, caller.user, terms.id)
         return answer
 
@@ -74,7 +74,7 @@ class Grants:
             await allocator.pre_start(held.resource, held.ids, held.accepts)
         return {"edits": edits, "runtime": runtime, "engine": str(self._api.socket)}
 
-    async def preview(self, terms: Terms) -> dict[str, Any]:
+    async def preview(self, terms: LaunchRequest) -> dict[str, Any]:
         """Without `allocate`, which would prepare the devices."""
         chosen, edits, partial = await self._supply.choose(terms.requests), [], []
         for resource, ids in chosen.items():
@@ -85,7 +85,7 @@ class Grants:
         combined = _combine(terms, chosen, edits)
         return {"edits": combined, "engine": str(self._api.socket), "partial": partial}
 
-    async def _runtime(self, edits: Edits, terms: Terms) -> list[str]:
+    async def _runtime(self, edits: Edits, terms: LaunchRequest) -> list[str]:
         """The command that devplug-runtime hands over to; empty for its default."""
         if terms.route != "runtime" or not edits.runtime:
             return []
@@ -94,7 +94,7 @@ class Grants:
         return [] if command[0].endswith("devplug-runtime") else command
 
 
-def _combine(terms: Terms, chosen: dict[str, list[str]], edits: list[Edits]) -> Edits:
+def _combine(terms: LaunchRequest, chosen: dict[str, list[str]], edits: list[Edits]) -> Edits:
     own = {"DEVPLUG_ALLOCATION": terms.id}
     for resource, ids in chosen.items():
         own[f"DEVPLUG_IDS_{re.sub('[^A-Z0-9]', '_', resource.upper())}"] = ",".join(ids)

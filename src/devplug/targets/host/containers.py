@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from devplug.engine.runtime import Runtime
+from devplug.engine.services import Services
 from devplug.engine.tasks import back_off, cancel, woken
-from devplug.targets.docker.api import DockerApi, Unreachable
+from devplug.targets.host.docker_api import DockerApi, Unreachable
 from devplug_runtime import LABEL
 
 
@@ -30,7 +30,7 @@ class Containers:
     def __init__(
         self,
         api: DockerApi,
-        runtime: Runtime,
+        services: Services,
         changed: Callable[[], None],
         destroyed: Callable[[str, str], None],
     ) -> None:
@@ -40,7 +40,7 @@ class Containers:
         self._oci_runtimes: dict[str, list[str]] = {}  # each one's command
         self.tried = asyncio.Event()
         self.stale = asyncio.Event()
-        self._api, self._runtime = api, runtime
+        self._api, self._services = api, services
         self._changed, self._destroyed = changed, destroyed
 
     async def oci_runtime(self, name: str) -> list[str] | None:
@@ -62,7 +62,7 @@ class Containers:
                     delays = back_off(0.05, 2)
                 self.listed_at = None
                 cure = "containers keep their devices until it does; see --docker-socket"
-                self._runtime.problems.report(self, f"{error}; {cure}")
+                self._services.problems.report(self, f"{error}; {cure}")
             self.tried.set()
             await asyncio.sleep(next(delays))
 
@@ -78,7 +78,7 @@ class Containers:
                         self.stale.set()
                 self.stale.set()
 
-            listening = self._runtime.tasks.spawn(listen())
+            listening = self._services.tasks.spawn(listen())
             try:
                 await self._read_oci_runtimes()
                 while not listening.done():
@@ -95,7 +95,7 @@ class Containers:
         self.all = {one["Id"]: _container(one) for one in listed}
         self.uses = {key: uses for key, uses in self.uses.items() if key in self.all}
         self.listed_at = asked
-        self._runtime.problems.clear(self)
+        self._services.problems.clear(self)
         self._changed()
         # Only running ones: Docker blocks an inspect while the runtime creates that container.
         if new := [one.id for one in self.all.values() if one.running and one.id not in self.uses]:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from devplug.engine.core import Engine, Holding
-from devplug.engine.records import edits_from_json, edits_to_json
+from devplug.ledger.records import edits_from_json, edits_to_json
 from devplug.linux.processes import fingerprint
 from devplug.model.allocations import Owner
 from devplug.model.edits import Edits
@@ -31,7 +31,7 @@ class Caller(msgspec.Struct, frozen=True):
         return fingerprint(self.pid) == self.fingerprint
 
 
-class Terms(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class LaunchRequest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What a client asks for. Only root may name a container and a bundle."""
 
     id: str
@@ -50,7 +50,7 @@ class Lease:
 
     def __post_init__(self) -> None:
         notes = self.parts[0].record.notes
-        self.terms = msgspec.convert(notes["terms"], Terms)
+        self.terms = msgspec.convert(notes["terms"], LaunchRequest)
         self.caller = msgspec.convert(notes["caller"], Caller)
 
     @property
@@ -84,7 +84,7 @@ class Lease:
             allocator.end(record)
 
 
-def notes(terms: Terms, caller: Caller) -> Mapping[str, Any]:
+def notes(terms: LaunchRequest, caller: Caller) -> Mapping[str, Any]:
     return {"terms": msgspec.to_builtins(terms), "caller": msgspec.to_builtins(caller)}
 
 

@@ -1,0 +1,1 @@
+"""How allocations are stored. Only the engine writes them."""
