@@ -8,7 +8,7 @@ import pytest
 
 from devplug import DeviceNode, Edits
 from devplug.launch.docker_command import DockerCommand
-from devplug.ledger.records import to_json
+from devplug.ledger.rows import to_json
 from devplug.model.errors import Refusal
 
 

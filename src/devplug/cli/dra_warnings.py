@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from devplug.engine.offers import Offer
+from devplug.engine.holds import Offer
 from devplug.model.devices import Device, Pool
 from devplug.targets.dra.names import driver_name
 from devplug.targets.dra.slices import layout

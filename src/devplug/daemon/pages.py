@@ -11,12 +11,11 @@ from devplug.daemon import report
 from devplug.daemon.http import Page, Routes
 from devplug.engine.core import Engine
 from devplug.engine.metrics import family
-from devplug.targets import Target
 
 
 class Pages:
-    def __init__(self, engine: Engine, target: Target) -> None:
-        self._engine, self._target, self._serves = engine, target, target.serves
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._target, self._serves = engine, engine.target, engine.target.serves
         self.more_metrics: list[Callable[[Engine], Iterable[str]]] = []
 
     @property
@@ -60,7 +59,7 @@ class Pages:
             "ready": not self._unready(),
             "problems": [one.message for one in engine.services.problems] or self._unready(),
             "pools": [
-                report.pool(self._target.offer(resource), runner.name)
+                report.pool(self._engine.offer(resource), runner.name)
                 | {"registered": self._serves(resource)}
                 for resource, runner in sorted(engine.resources.items())
             ],
@@ -72,7 +71,8 @@ class Pages:
             ],
             "allocations": [
                 report.allocation(record) | self._target.describe(record)
-                for _, record in engine.holdings()
+                for record in engine.leases.records()
+                if record.durable
             ],
             "queue": self._target.queue(),
         }
@@ -87,15 +87,12 @@ class Pages:
         devices = {
             (resource, health): count
             for resource in resources
-            for health, count in report.health(self._target.offer(resource)).items()
+            for health, count in report.health(self._engine.offer(resource)).items()
         }
         held = {
-            (resource,): sum(
-                record.allocation.resource == resource
-                for record in runner.allocator.ledger.records()
-            )
+            (resource,): len(self._engine.leases.records(resource))
             for resource, runner in resources.items()
-            if runner.allocator.ledger.durable
+            if runner.durable
         }
         registered = {(resource,): int(self._serves(resource)) for resource in resources}
         problems = len(list(self._engine.services.problems))

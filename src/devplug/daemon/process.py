@@ -4,22 +4,25 @@ import asyncio
 import contextlib
 import logging
 import os
+import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from devplug.config.document import Document
 from devplug.daemon import defaults, http
-from devplug.daemon.exclusion import Exclusion
+from devplug.daemon.machine import LocalMachine, copies_of
 from devplug.daemon.pages import Pages
 from devplug.daemon.reload import ConfigFile
 from devplug.daemon.settings import Settings
 from devplug.engine.core import Engine
 from devplug.engine.metrics import family
 from devplug.engine.services import Services
+from devplug.engine.surroundings import Target
+from devplug.engine.tasks import cancel
 from devplug.linux.sockets import sweep
 from devplug.model.errors import Refusal
 from devplug.plugin import Plugin
-from devplug.targets import Target
 
 log = logging.getLogger("devplug")
 
@@ -43,43 +46,71 @@ def run(settings: Settings, plugins: Sequence[Plugin], reload: Reload | None = N
 
         for number in settings.stop_signals:
             loop.add_signal_handler(number, stop.set)
-        async with running(settings, plugins, reload) as engine:
-            engine.services.give_up = give_up
+        async with running(settings, plugins, reload, give_up) as engine:
             for number in settings.renew_signals:
-                loop.add_signal_handler(number, engine.services.renew)
+                loop.add_signal_handler(number, engine.target.renew)
             await stop.wait()
             log.info("stopping; containers keep their devices")
         if failures:
             raise Refusal(failures[0])
 
-    asyncio.run(main())
+    # asyncio.run would wait for the threads of a plugin's asyncio.to_thread, which may hang.
+    loop, status = asyncio.new_event_loop(), 1
+    try:
+        loop.run_until_complete(main())
+        status = 0
+    finally:
+        loop.run_until_complete(cancel(*asyncio.all_tasks(loop)))
+        loop.close()
+        _end_despite_threads(status)
+
+
+def _end_despite_threads(status: int) -> None:
+    """At its exit, Python waits for every thread that is no daemon. They get a second."""
+
+    def watch() -> None:
+        exiting.wait()
+        time.sleep(1)
+        left = (one for one in threading.enumerate() if one is not threading.main_thread())
+        if names := [one.name for one in left if not one.daemon]:
+            log.warning("ending under threads that a plugin has left: %s", ", ".join(names))
+            os._exit(status)
+
+    exiting = threading.Event()
+    threading.Thread(target=watch, daemon=True).start()
+    # atexit's functions run only after that wait. This is the hook that concurrent.futures uses.
+    threading._register_atexit(exiting.set)  # type: ignore[attr-defined]
 
 
 @contextlib.asynccontextmanager
 async def running(
-    settings: Settings, plugins: Sequence[Plugin], reload: Reload | None = None
+    settings: Settings,
+    plugins: Sequence[Plugin],
+    reload: Reload | None = None,
+    give_up: Callable[[str], None] = log.error,
 ) -> AsyncIterator[Engine]:
     services = Services(
         root=settings.root,
         state_dir=settings.state_dir,
         target=settings.target,
-        keeps_every_allocation=settings.target != "kubelet",
         timing=settings.timing,
     )
-    engine = Engine(services)
+    engine = Engine(
+        services,
+        copies_of(settings),
+        lambda engine: LocalMachine(engine, settings),
+        lambda engine: _target(engine, settings, give_up),
+    )
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(Exclusion(engine, settings).close)
         stack.push_async_callback(engine.close)
-        target = _target(engine, settings)
-        stack.push_async_callback(target.close)
-        pages = Pages(engine, target)
+        pages = Pages(engine)
         pages.more_metrics += filter(None, (settings.more_metrics, reload and reload.metrics))
         if settings.listen:
             listener = http.tcp_socket(settings.listen)
             stack.callback((await http.serve(listener, pages.public)).close)
             log.info("probes and metrics are on port %d", listener.getsockname()[1])
         engine.load(plugins)
-        await target.open(pages.status)
+        await engine.target.open(pages.status)
         if not settings.docker:  # which answers `status` on its own socket
             await _serve_status(settings, pages, stack)
         if reload:
@@ -87,7 +118,7 @@ async def running(
         yield engine
 
 
-def _target(engine: Engine, settings: Settings) -> Target:
+def _target(engine: Engine, settings: Settings, give_up: Callable[[str], None]) -> Target:
     """Imported here, so that a Docker host loads no gRPC."""
     if settings.docker:
         from devplug.targets.host.target import DockerTarget
@@ -99,7 +130,7 @@ def _target(engine: Engine, settings: Settings) -> Target:
         return DraTarget(engine, settings.dra, settings.kubelet.kubelet_dir)
     from devplug.targets.kubelet.target import KubeletTarget
 
-    return KubeletTarget(engine, settings.kubelet)
+    return KubeletTarget(engine, settings.kubelet, give_up)
 
 
 async def _serve_status(settings: Settings, pages: Pages, stack: contextlib.AsyncExitStack) -> None:

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from devplug.config.document import Document, decode, read_bytes
 from devplug.engine.core import Engine
-from devplug.engine.hooks import in_thread
-from devplug.engine.tasks import woken
+from devplug.engine.tasks import in_thread, woken
 from devplug.linux.watch import Watcher
 from devplug.model.errors import BadInput
 from devplug.plugin import Plugin
@@ -52,11 +51,9 @@ class ConfigFile:
                 return
             engine.load(await in_thread(lambda: build(self._decode(content))))
         except BadInput as error:
-            self.good = False
-            engine.services.problems.report(
-                self, f"{error} (the last good config stays)", "nothing"
-            )
+            self.good, message = False, f"{error} (the last good config stays)"
+            engine.services.problems.report("ConfigInvalid", str(self.path), message, "nothing")
         else:
             self.good = True
-            engine.services.problems.clear(self)
+            engine.services.problems.clear("ConfigInvalid", str(self.path))
             log.info("reloaded %s", self.path)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from collections import Counter
 from typing import Any
 
 from devplug.engine.holds import Offer
@@ -23,10 +22,8 @@ def pool(offer: Offer, plugin: str) -> dict[str, Any]:
 
 def health(offer: Offer) -> dict[str, int]:
     """Counted in IDs, as the kubelet counts."""
-    counts = Counter(healthy=0, unhealthy=0)
-    for device in offer.pool.devices:
-        counts["unhealthy" if offer.trouble(device) else "healthy"] += len(device.ids)
-    return counts
+    unhealthy = sum(bool(offer.hold(key)) for key in offer.pool.by_id)
+    return {"healthy": len(offer.pool.by_id) - unhealthy, "unhealthy": unhealthy}
 
 
 def allocation(record: Record) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from devplug.engine.context import PluginContext
 from devplug.engine.discovery import Inventory, inventory
 from devplug.engine.holds import Offer
 from devplug.engine.hooks import Hooks
-from devplug.engine.ledger import Ledger
 from devplug.engine.services import Services
 from devplug.model.errors import Refusal
 from devplug.plugin import Plugin
@@ -21,7 +20,7 @@ async def survey(plugins: Sequence[Plugin], services: Services) -> dict[str, lis
     found: dict[str, list[Any]] = {"pools": [], "skipped": [], "problems": []}
     for plugin in plugins:
         try:
-            pools, skipped = await _look(plugin, services)
+            pools, skipped = await look(plugin, services)
         except Refusal as error:
             found["problems"].append(str(error))
             continue
@@ -30,8 +29,8 @@ async def survey(plugins: Sequence[Plugin], services: Services) -> dict[str, lis
     return found
 
 
-async def _look(plugin: Plugin, services: Services) -> Inventory:
-    plugin.context = PluginContext(plugin.name, services, Ledger(), asyncio.Event())
+async def look(plugin: Plugin, services: Services) -> Inventory:
+    plugin.context = PluginContext(plugin.name, services, asyncio.Event())
     hooks = Hooks(plugin, services)
     await hooks.call("start")
     try:

@@ -1,22 +1,36 @@
 """Capacity must not drop, or stay at zero, without a word."""
 
 from collections import Counter
+from collections.abc import Iterator, Mapping
 
-from devplug.engine.discovery import Inventory
-from devplug.engine.problems import Problems
+from devplug.engine.holds import Hold
+from devplug.engine.runner import Runner
 
 
-def tell_of_capacity(before: Inventory | None, after: Inventory, problems: Problems) -> None:
-    for resource in before.pools.keys() - after.pools.keys() if before else ():
-        problems.clear(("health", resource))
-    for resource, pool in after.pools.items():
-        sick = Counter(one.reason or "no reason given" for one in pool.devices if not one.healthy)
-        if sick:
-            reasons = "; ".join(reason for reason, _ in sick.most_common(3))
-            message = f"{sick.total()} of {len(pool.devices)} {resource} are unhealthy: {reasons}"
-            problems.report(("health", resource), message, "nothing")
-        elif not pool.devices and not any(one.resource == resource for one in after.skipped):
-            message = f"{resource} has no devices; in a pod, check that they are mounted"
-            problems.report(("health", resource), message, "nothing")
-        else:
-            problems.clear(("health", resource))
+def faults(runner: Runner) -> Iterator[tuple[str, str]]:
+    """What its discovery shows to be wrong, by resource."""
+    pools, skipped = runner.inventory or ({}, [])
+    for resource in runner.had_devices | pools.keys():
+        devices = pools[resource].devices if resource in pools else ()
+        why = next((f"{one.id}: {one.reason}" for one in skipped if one.resource == resource), "")
+        if sick := Counter(one.reason or "no reason given" for one in devices if not one.healthy):
+            yield (
+                resource,
+                f"{sick.total()} of {len(devices)} {resource} are unhealthy: {_top(sick)}",
+            )
+        elif busy := Counter(one.reason or "in use outside devplug" for one in devices if one.busy):
+            yield resource, f"{busy.total()} of {len(devices)} {resource} are busy: {_top(busy)}"
+        elif not devices and resource in runner.had_devices:
+            yield resource, f"{resource} has lost all its devices" + f" ({why:.300})" * bool(why)
+        elif not devices and not why:
+            yield resource, f"{resource} has no devices; in a pod, check that they are mounted"
+
+
+def held_back(resource: str, holds: Mapping[str, Hold]) -> str:
+    """Those that are stuck have a problem of their own."""
+    reasons = Counter(hold.reason for hold in holds.values() if hold.kind != "stuck")
+    return f"{reasons.total()} of {resource} held back: {_top(reasons)}" if reasons else ""
+
+
+def _top(reasons: Counter[str]) -> str:
+    return "; ".join(reason for reason, _ in reasons.most_common(3))

@@ -4,20 +4,25 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from devplug.engine.ledger import Ledger
 from devplug.engine.services import Services
 from devplug.model.allocations import Allocation
 
+if TYPE_CHECKING:
+    from devplug.engine.core import Engine
+
 
 class PluginContext:
-    def __init__(self, name: str, services: Services, ledger: Ledger, wake: asyncio.Event) -> None:
+    def __init__(
+        self, name: str, services: Services, wake: asyncio.Event, engine: "Engine | None" = None
+    ) -> None:
+        """A dry run has no engine."""
         self.root, self.target, self.dry_run = services.root, services.target, services.dry_run
         self.hook_timeout = services.timing.hook_timeout
         self._topics: set[str] | None = set()
         self._state_dir = services.state_dir / "plugins" / name
-        self._services, self._ledger, self._wake = services, ledger, wake
+        self._name, self._problems, self._wake, self._engine = name, services.problems, wake, engine
         self._loop = asyncio.get_running_loop()
 
     @property
@@ -31,32 +36,30 @@ class PluginContext:
         self._on_loop(self._wake.set)
 
     def report(self, topic: str, problem: str | None) -> None:
-        self._on_loop(lambda: self._report(topic, problem))
+        self._on_loop(lambda: self._report(f"{self._name}/{topic}", problem))
 
     def close(self) -> None:
         """An instance that has stopped leaves no problem behind, and can report none."""
         for topic in self._topics or ():
-            self._services.problems.forget((self, topic))
+            self._problems.forget("Reported", topic)
         self._topics = None
 
     def allocations(self) -> Sequence[Allocation]:
-        return [record.allocation for record in self._ledger.records()]
+        records = self._engine.ledger.records(self._name) if self._engine else ()
+        return [record.allocation for record in records if record.durable]
 
     def in_use(self, *, running: bool = False) -> Mapping[str, Set[str]]:
-        return self._services.in_use(running)
+        return self._engine.in_use(running) if self._engine else {}
 
     def remember(self, allocation: Allocation, /, **values: Any) -> None:
-        self._ledger.remember(allocation.id, values)
+        if not (self._engine and self._engine.ledger.plugins.get(self._name)):
+            raise RuntimeError("remember() needs a ledger: define release() or assigned()")
+        self._engine.ledger.remember(allocation.id, values)
 
     def _report(self, topic: str, problem: str | None) -> None:
-        if self._topics is None:
-            return
-        if problem:
-            self._topics.add(topic)
-            self._services.problems.report((self, topic), str(problem), "nothing")
-        else:
-            self._topics.discard(topic)
-            self._services.problems.clear((self, topic))
+        if self._topics is not None:
+            (self._topics.add if problem else self._topics.discard)(topic)
+            self._problems.report("Reported", topic, str(problem or ""), "nothing")
 
     def _on_loop(self, work: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # a plugin's thread may outlive the loop

@@ -1,105 +1,233 @@
-"""All plugins of a daemon, and which of them serves which resource."""
+"""All plugins of a daemon, which of them serves which resource, and what is on offer."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from itertools import chain
 
-from devplug.engine.allocator import Allocator
+from devplug.engine import capacity, preference
+from devplug.engine.holds import Hold, Kind, Offer, Unavailable
+from devplug.engine.leases import Lease, Leases
+from devplug.engine.ledger import Ledger
+from devplug.engine.occupancy import Occupancy
 from devplug.engine.runner import Runner
 from devplug.engine.services import Services
+from devplug.engine.surroundings import Machine, Target
 from devplug.engine.tasks import cancel
-from devplug.ledger.records import Record
-from devplug.model.errors import BadInput
+from devplug.ledger.copies import Copies
+from devplug.model.allocations import Request
+from devplug.model.devices import Device, Pool
+from devplug.model.errors import BadInput, Refusal
+from devplug.model.frozen import nothing
 from devplug.plugin import Plugin, check_plugin
 
-
-class Holding(NamedTuple):
-    allocator: Allocator
-    record: Record
+log = logging.getLogger("devplug")
 
 
 class Engine:
-    def __init__(self, services: Services) -> None:
+    def __init__(
+        self,
+        services: Services,
+        copies: Copies,
+        machine: Callable[["Engine"], Machine],
+        target: Callable[["Engine"], Target],
+    ) -> None:
         self.services = services
         self.runners: dict[str, Runner] = {}  # by plugin name
         self.resources: dict[str, Runner] = {}
-        self.on_change: Callable[[], None] = lambda: None  # the target's
-        self.exclude: Callable[[], None] = lambda: None  # updates `services.excluded`
+        self.excluded: Mapping[str, str] = {}  # why another daemon keeps a resource from this one
+        self.ledger = Ledger(services, copies, self.changed)
+        self.leases = Leases(self)
+        self.target = target(self)
+        self.machine = machine(self)
+        self.occupancy = Occupancy(self.machine, shares_nodes=self.target.shares_nodes)
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._clashes: set[tuple[str, str]] = set()
         self._wanted: dict[str, Plugin] = {}
+        self._twice: set[tuple[str, str]] = set()
+        self._poll: asyncio.TimerHandle | None = None
+        self._changing = self._closed = False
+        services.tasks.keep("writing the ledger", self.ledger.keep_writing)
 
     def load(self, plugins: Sequence[Plugin]) -> None:
         """Serve exactly these. One that replaces its namesake takes over pools and ledger."""
         self._wanted = by_name(plugins)
-        self.services.plugins = self._wanted.keys() | self.runners.keys()
         for name, runner in self.runners.items():
             runner.replace(self._wanted.get(name))
         for name, plugin in self._wanted.items():
             if name not in self.runners:
                 self._add(plugin)
 
-    def holdings(self) -> list[Holding]:
-        """Every plugin's allocations, in any state. Safe from any thread."""
-        return [
-            Holding(runner.allocator, record)
-            for runner in list(self.runners.values())
-            for record in runner.allocator.ledger.records()
-        ]
+    def runner(self, resource: str) -> Runner:
+        if not (runner := self.resources.get(resource)):
+            raise Unavailable(f"{resource} is not offered now; see devplug status")
+        return runner
 
-    def in_use(self, running: bool) -> dict[str, set[str]]:
-        """`Context.in_use`, for a target that keeps every allocation."""
-        ids: dict[str, set[str]] = {}
-        for _, record in self.holdings():
-            ids.setdefault(record.allocation.resource, set()).update(record.allocation.ids)
-        return ids
+    def offer(self, resource: str, despite: Kind | None = None) -> Offer:
+        runner = self.resources.get(resource)
+        if not (runner and runner.inventory and resource in runner.inventory.pools):
+            return Offer(Pool(resource, ()))
+        unwritable = self.ledger.fault if runner.durable else ""
+        whys = self.excluded.get(resource), runner.allocator.blocked, runner.stale, unwritable
+        holds = [Hold("blocked", why) for why in whys if why]
+        if (doubt := self.target.doubt()) and doubt.kind != despite:
+            holds.append(doubt)
+        by_id = self.occupancy.holds.get(resource) or nothing()
+        return Offer(runner.inventory.pools[resource], holds, by_id)
+
+    async def prefer(self, request: Request) -> list[str]:
+        if not (runner := self.resources.get(request.pool.resource)):
+            return []
+        if not runner.allocator.blocked:  # a reload holds it until the new instance has discovered
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self.services.timing.hook_timeout):
+                    await runner.allocator.discovered.wait()
+        ready = runner.allocator.discovered.is_set()
+        return await preference.prefer(runner.hooks if ready else None, request)
+
+    def in_use(self, running: bool = False) -> Mapping[str, Set[str]]:
+        """`Context.in_use`. Safe from any thread."""
+        if (known := self.target.in_use(running)) is not None:
+            return known
+        held = {one.allocation.resource for one in self.ledger.records()}
+        return {resource: self.leases.taken(resource) for resource in held}
+
+    def is_contested(self) -> bool:
+        """Whether others may be waiting for an owner's end."""
+        return bool(self.occupancy.holds) or self.machine.has_rivals
+
+    def survey(self) -> None:
+        """Call it when an inventory has changed, or records have been loaded."""
+        self._share_out()
+        pools = {
+            resource: runner.inventory.pools[resource]
+            for resource, runner in self.resources.items()
+            if runner.inventory and resource in runner.inventory.pools
+        }
+        resolved = dict(chain.from_iterable(one.resolved.items() for one in self.runners.values()))
+        self.occupancy.offer(
+            pools, {key: one.name for key, one in self.resources.items()}, resolved
+        )
+        for record in self.ledger.records():
+            if record.footprint or self.runners[record.plugin].inventory:
+                footprint, boot = self.occupancy.footprint(record), self.machine.boot
+                if (footprint, boot) != (record.footprint, record.boot):
+                    self.ledger.update([record], footprint=footprint, boot=boot)
+        faults = chain.from_iterable(map(capacity.faults, self.runners.values()))
+        self.services.problems.replace("CapacityLost", dict(faults), "nothing")
+        self._warn_of_sharing()
+        self.changed()
+
+    def resolve_again(self, devices: Iterable[Device]) -> None:
+        """A link may have moved since the last discovery."""
+        if found := self.occupancy.is_outdated(devices):
+            for runner in self.runners.values():
+                runner.resolved = {**runner.resolved, **found}
+            self.survey()
+
+    def changed(self) -> None:
+        """Work out afresh what is offered, and tell the target."""
+        if self._changing or self._closed:
+            return
+        self._changing = True
+        try:
+            self._share_out()
+            self.target.review()
+            held = () if self.target.keeps_count else self.in_use()
+            self.excluded = self.machine.exclusions(self.resources, held)
+            for record in self.ledger.records():
+                record.moved = self.occupancy.moved(record) if record.state != "preparing" else ""
+            self.update_holds()
+        finally:
+            self._changing = False
+        self.target.changed()
+
+    def records_changed(self, lease: Lease) -> None:
+        """Spares the usual Allocate of a plugin without a ledger the cost of `changed`."""
+        if any(one.durable or one.moved or one.trouble for one in lease):
+            self.changed()
+        elif not self._changing:
+            self.update_holds()
+
+    def update_holds(self) -> None:
+        records, problems = self.ledger.records(), self.services.problems
+        uses = chain(self.target.uses(), self.machine.uses())
+        differs = self.occupancy.update(records, uses)
+        if differs or self._changing:
+            holds = self.occupancy.holds.items()
+            held_back = {resource: capacity.held_back(resource, ids) for resource, ids in holds}
+            problems.replace("HeldBack", held_back, "nothing")
+            moved = {one.allocation.id: one.moved for one in records if one.state == "held"}
+            problems.replace("NodesMoved", moved, "nothing")
+        if (self.occupancy.has_polled_uses or self.excluded) and not self._poll:
+            loop = asyncio.get_running_loop()
+            self._poll = loop.call_later(self.services.timing.retry, self._look_again)
+        if differs and not self._changing and not self._closed:
+            self.target.changed()
 
     async def close(self) -> None:
+        await self.target.close()
+        self._closed = True
         await cancel(*self._tasks.values())
+        with contextlib.suppress(TimeoutError):  # let an allocate or a release finish
+            async with asyncio.timeout(self.services.timing.drain):
+                await asyncio.gather(*(runner.drain() for runner in self.runners.values()))
         await asyncio.gather(*(runner.stop() for runner in self.runners.values()))
         await self.services.tasks.close()
-        for runner in self.runners.values():
-            runner.allocator.ledger.close()
+        await self.ledger.close()
+        self.machine.close()
 
     def _add(self, plugin: Plugin) -> None:
         name, tasks = plugin.name, self.services.tasks
-        runner = self.runners[name] = Runner(plugin, self.services, self.changed)
+        runner = self.runners[name] = Runner(plugin, self)
         releasing = tasks.keep(f"releasing for {name}", runner.allocator.keep_releasing)
 
         async def run() -> None:
             await runner.run()
             releasing.cancel()
-            runner.allocator.ledger.close()
+            with contextlib.suppress(Refusal):
+                await self.ledger.sync()
+            self.ledger.unload(name)
+            self.services.problems.forget("Standby", name)
             del self.runners[name], self._tasks[name]
             if name in self._wanted:  # put back while it was stopping
                 self._add(self._wanted[name])
-            self.changed()
+            self.survey()
 
         self._tasks[name] = tasks.keep(f"the plugin {name}", run)
 
-    def changed(self) -> None:
+    def _look_again(self) -> None:
+        self._poll = None
+        self.changed()
+
+    def _share_out(self) -> None:
         """A resource stays with the plugin that had it first."""
         offered = {runner: runner.resources() for runner in self.runners.values()}
-        self.resources = {
-            resource: runner
-            for resource, runner in self.resources.items()
-            if resource in offered.get(runner, ())
-        }
-        clashes = set()
+        earlier, clashes = self.resources, {}
+        self.resources = {key: one for key, one in earlier.items() if key in offered.get(one, ())}
         for runner, resources in offered.items():
             for resource in sorted(resources):
                 if (first := self.resources.setdefault(resource, runner)) is not runner:
-                    clashes.add((resource, runner.name))
-                    self.services.problems.report(
-                        (resource, runner.name),
+                    clashes[resource] = (
                         f"{runner.name} offers {resource}, which {first.name} serves already; "
-                        "rename one of them",
+                        "rename one of them"
                     )
-        for clash in self._clashes - clashes:
-            self.services.problems.clear(clash)
-        self._clashes = clashes
-        self.exclude()
-        self.on_change()
+        self.services.problems.replace("ResourceClash", clashes)
+        for resource in earlier.keys() - self.resources.keys():
+            log.info("%s is no longer offered", resource)
+
+    def _warn_of_sharing(self) -> None:
+        if self.target.shares_nodes and len(self.resources) > 1:
+            twice = {
+                (one, other): path for path, one, other in self.occupancy.index.offered_twice()
+            }
+            for pair in twice.keys() - self._twice:
+                log.warning(
+                    "%s and %s both offer %s, so two pods can have it at once; to make it "
+                    "exclusive, leave it out of one of them",
+                    *(*pair, twice[pair]),
+                )
+            self._twice = {*twice}
 
 
 def by_name(plugins: Sequence[Plugin]) -> dict[str, Plugin]:

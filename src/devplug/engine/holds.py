@@ -1,27 +1,55 @@
-"""A pool as a target sees it: with the framework's own reasons to hold devices back."""
+"""A pool as a target sees it: with every reason to hold its devices back."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from devplug.model.devices import Device, Pool
 from devplug.model.errors import Refusal
+from devplug.model.frozen import nothing
 from devplug.model.names import some
 
+Kind = Literal[
+    "unhealthy",  # the plugin says so
+    "busy",  # in use outside this daemon
+    "taken",  # an allocation has its hardware under another name
+    "stuck",  # its allocation cannot be released, or no longer fits the hardware
+    "blocked",  # its plugin, its ledger or its resource cannot be used
+    "unknown",  # the target cannot tell yet who uses it
+]
 
-@dataclass(frozen=True)
-class Offer:
+
+class Hold(NamedTuple):
+    kind: Kind
+    reason: str
+
+    @property
+    def passing(self) -> bool:
+        """Whether waiting helps: it ends by itself when an allocation of this daemon does."""
+        return self.kind == "taken"
+
+
+class Unavailable(Refusal):
+    """The devices are not free now. No hook has run, so a caller may choose again."""
+
+
+class Offer(NamedTuple):
     pool: Pool
-    stale: str = ""  # why no device can be trusted
-    withheld: Mapping[str, str] = field(default_factory=dict)  # reasons by Device.id
+    holds: Sequence[Hold] = ()  # on every device
+    by_id: Mapping[str, Hold] = nothing()  # by offered ID
+
+    def hold(self, key: str) -> Hold | None:
+        device = self.pool.by_id[key]
+        if not device.healthy:
+            return Hold("unhealthy", device.reason or "reported unhealthy")
+        if device.busy:
+            return Hold("busy", device.reason or "in use outside devplug")
+        return self.holds[0] if self.holds else self.by_id.get(key)
 
     def trouble(self, device: Device) -> str:
-        """Why the device cannot be handed out, or "" if it can."""
-        if not device.healthy:
-            return device.reason or "reported unhealthy"
-        if device.busy:
-            return device.reason or "in use outside devplug"
-        return self.stale or self.withheld.get(device.id, "")
+        """Why some of the device's IDs cannot be handed out, or ""."""
+        ids = device.ids if self.by_id else device.ids[:1]
+        return next((hold.reason for hold in map(self.hold, ids) if hold), "")
 
     def devices(self, ids: Sequence[str]) -> list[Device]:
         """The devices behind the IDs, without repeats."""
@@ -32,13 +60,12 @@ class Offer:
             repeated = [key for key, count in Counter(ids).items() if count > 1]
             raise Refusal(f"the request for {resource} repeats {some(repeated)}")
         if unknown := [key for key in ids if key not in by_id]:
-            raise Refusal(f"{resource} has no device {some(unknown)}; it may have been unplugged")
+            raise Unavailable(
+                f"{resource} has no device {some(unknown)}; it may have been unplugged"
+            )
         return list({by_id[key].id: by_id[key] for key in ids}.values())
 
-    def usable(self, ids: Sequence[str]) -> list[Device]:
-        """As `devices`, if all are healthy."""
-        devices, by_id = self.devices(ids), self.pool.by_id
-        if bad := [key for key in ids if self.trouble(by_id[key])]:
-            reason = self.trouble(by_id[bad[0]])[:1000]
-            raise Refusal(f"{self.pool.resource} has unhealthy {some(bad)}: {reason}")
-        return devices
+    def check(self, ids: Sequence[str]) -> None:
+        if holds := {key: hold for key in ids if (hold := self.hold(key))}:
+            reason = next(iter(holds.values())).reason[:1000]
+            raise Unavailable(f"{self.pool.resource} has unhealthy {some([*holds])}: {reason}")

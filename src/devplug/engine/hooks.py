@@ -1,21 +1,22 @@
 """Calls a plugin's code, which may block, hang or raise anything."""
 
 import asyncio
-import contextlib
+import functools
 import inspect
 import logging
-import threading
+import opcode
 import time
 from collections import Counter
 from collections.abc import AsyncIterable, Callable, Iterator
-from typing import Any, TypeVar
+from types import CodeType
+from typing import Any
 
+from devplug.engine import tasks
 from devplug.engine.services import Services
 from devplug.model.errors import BadInput, HookFailed, Refusal
 from devplug.plugin import Plugin, defines
 
 log = logging.getLogger("devplug")
-T = TypeVar("T")
 
 MAX_LATE_CALLS = 8  # of one hook; each holds a thread
 _MAX_MESSAGE = 1000  # gRPC carries an error's text in a header of limited size
@@ -29,6 +30,11 @@ class Hooks:
         self._services = services
         self._late: Counter[str] = Counter()
         self._last_error: dict[str, str] = {}
+
+    def is_immediate(self, hook: str) -> bool:
+        """Whether it runs on the loop and never awaits, so that it can never be late."""
+        method = getattr(self.plugin, hook)
+        return not defines(self.plugin, hook) or _never_awaits(getattr(method, "__code__", None))
 
     async def call(self, hook: str, *arguments: object) -> Any:
         """The hook's result, or HookFailed by the deadline."""
@@ -48,8 +54,7 @@ class Hooks:
     ) -> Any:
         """The hook's result, or HookFailed, however long it takes."""
         name, services, loop = self.plugin.name, self._services, asyncio.get_running_loop()
-        began, late, key = time.monotonic(), False, object()
-        timer: asyncio.TimerHandle
+        began, late, timer = time.monotonic(), False, None
 
         def deadline_passed() -> None:
             nonlocal late, timer
@@ -57,13 +62,13 @@ class Hooks:
             self._late[hook] += 1
             services.metrics.hook_failures[name, hook] += 1
             stuck = f"{name}.{hook} is stuck; restart the daemon"
-            timer = loop.call_later(
-                services.timing.stuck, services.problems.report, key, stuck, "liveness"
-            )
+            report = functools.partial(services.problems.report, "HookStuck", f"{name}.{hook}")
+            timer = loop.call_later(services.timing.stuck, report, stuck, "liveness")
             if on_late:
                 on_late(self.lateness(hook))
 
-        timer = loop.call_later(services.timing.hook_timeout, deadline_passed)
+        if not self.is_immediate(hook):
+            timer = loop.call_later(services.timing.hook_timeout, deadline_passed)
         try:
             return await self._invoke(hook, arguments)
         except BaseException as error:  # sys.exit() in one plugin must not end the others
@@ -73,11 +78,13 @@ class Hooks:
             services.metrics.hook_failures[name, hook] += not late
             raise self._failure(hook, error) from error
         finally:
-            timer.cancel()
+            if timer:
+                timer.cancel()
             services.metrics.time_hook(name, hook, time.monotonic() - began)
             if late:
                 self._late[hook] -= 1
-                services.problems.clear(key)
+                if not self._late[hook]:
+                    services.problems.clear("HookStuck", f"{name}.{hook}")
 
     def lateness(self, hook: str) -> HookFailed:
         return HookFailed(
@@ -91,7 +98,9 @@ class Hooks:
             return method(*arguments)
         if inspect.iscoroutinefunction(method):
             result = await method(*arguments)
-        elif inspect.isawaitable(result := await in_thread(lambda: _unroll(method(*arguments)))):
+        elif inspect.isawaitable(
+            result := await tasks.in_thread(lambda: _unroll(method(*arguments)))
+        ):
             result = await result  # an async hook behind a plain decorator
         result = _unroll(result)
         if isinstance(result, AsyncIterable):
@@ -111,26 +120,11 @@ class Hooks:
         return HookFailed(f"{self.plugin.name}.{hook} failed: {text}")
 
 
-async def in_thread(work: Callable[[], T]) -> T:
-    """Like asyncio.to_thread, but work that hangs takes no pool's slot and cannot block exit."""
-    loop = asyncio.get_running_loop()
-    done = asyncio.Event()
-    results: list[T] = []
-    errors: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            results.append(work())
-        except BaseException as error:
-            errors.append(error)
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(done.set)
-
-    threading.Thread(target=run, daemon=True, name="devplug-hook").start()
-    await done.wait()
-    if errors:
-        raise errors.pop()
-    return results.pop()
+@functools.cache
+def _never_awaits(code: CodeType | None) -> bool:
+    if not (code and code.co_flags & inspect.CO_COROUTINE):
+        return False
+    return opcode.opmap["YIELD_VALUE"] not in code.co_code[::2]
 
 
 def _unroll(result: object) -> object:

@@ -1,86 +1,216 @@
-"""One plugin's allocations, in memory and, where they must outlive the process, on disk."""
+"""Every allocation, in memory first, so that checks are atomic. A thread writes behind."""
 
+import asyncio
+import contextlib
 import dataclasses
 import json
+import logging
 import threading
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from devplug.engine import tasks
 from devplug.engine.services import Services
+from devplug.engine.states import TRANSITIONS, Event
+from devplug.ledger.copies import Copies
 from devplug.ledger.records import Record
+from devplug.ledger.rows import Row, row_of
+from devplug.model.errors import Refusal
 
 if TYPE_CHECKING:
     from devplug.ledger.store import Store
 
+log = logging.getLogger("devplug")
+
+_GATHER = 0.05  # changes that no one waits for are written together
+
 
 class Ledger:
-    """A write that the disk refuses raises Refusal and changes nothing."""
-
-    def __init__(self) -> None:
+    def __init__(self, services: Services, copies: Copies, changed: Callable[[], None]) -> None:
+        self.copies, self._services, self._changed = copies, services, changed
+        self.plugins: dict[str, bool] = {}  # those that are open, and whether each is durable
+        self.fault = ""  # why the file cannot be written
         self._records: dict[str, Record] = {}
+        self._unwritten: dict[str, Record] = {}
+        self._writing: dict[str, Record] = {}
+        self._copied: set[str] = set()
         self._store: Store | None = None
-        self.strays: dict[str, str] = {}  # why a resource that another plugin left cannot be used
-        self._lock = threading.RLock()  # hooks remember things from their own threads
+        self._order, self._copy_fault = 0, ""
+        self._memory = threading.RLock()  # hooks remember things from their own threads
+        self._disk = threading.Lock()
+        self._due = asyncio.Event()
 
-    @property
-    def durable(self) -> bool:
-        return self._store is not None
+    def records(self, plugin: str | None = None) -> list[Record]:
+        """Oldest first, in any state. Safe from any thread."""
+        return [one for one in list(self._records.values()) if plugin in (None, one.plugin)]
 
-    def open(self, services: Services, plugin: str) -> bool:
-        """Load the stored allocations. False while another process serves this plugin."""
-        from devplug.ledger.store import Store
-
-        store = Store(services.state_dir, plugin, services.target)
-        if (records := store.claim()) is None:
+    async def open(self, plugin: str, *, durable: bool) -> bool:
+        """Load its allocations. False while another process serves it."""
+        stored = await tasks.in_thread(lambda: self._load(plugin, durable))
+        if stored is None:
             return False
-        if services.keeps_every_allocation:  # the kubelet would tell of them itself
-            self.strays = {
-                resource: f"the ledger has allocations of it under the plugin name {name!r}; "
-                "serve it under that name until they have ended"
-                for name, resource in store.holders()
-                if name not in services.plugins and not store.is_served(name)
-            }
-        with self._lock:
-            self._store = store
-            self._records.update({record.allocation.id: record for record in records})
+        with self._memory:
+            for record in stored:
+                self._records.setdefault(record.allocation.id, record)
+                self._order = max(self._order, record.order)
+            self.plugins[plugin] = durable
+            for record in self.records(plugin):
+                if durable:  # only a plugin without a ledger has lapsed ones
+                    self.advance([record], "returned")
+                self._copied.add(record.allocation.id)
+                self.update([record], durable=durable)
         return True
 
-    def close(self) -> None:
-        with self._lock:
-            if self._store:
-                self._store.close()
+    def unload(self, plugin: str) -> None:
+        for record in self.records(plugin):
+            del self._records[record.allocation.id]
+        self.plugins.pop(plugin, None)
+        if self._store:
+            self._store.unclaim(plugin)
 
-    def records(self) -> list[Record]:
-        with self._lock:
-            return list(self._records.values())
+    def add(self, records: Iterable[Record]) -> None:
+        with self._memory:
+            for record in records:
+                self._order = record.order = self._order + 1
+                self._records[record.allocation.id] = record
+                self._mark(record)
 
-    def add(self, record: Record) -> None:
-        with self._lock:
-            if self._store:
-                self._store.put(record)
-            self._records[record.allocation.id] = record
-
-    def update(self, record: Record, **changes: Any) -> None:
-        with self._lock:
-            if self._store and record.allocation.id in self._records:
-                self._store.put(dataclasses.replace(record, **changes))
-            vars(record).update(changes)
+    def update(self, records: Iterable[Record], **changes: Any) -> None:
+        """They reach the disk together."""
+        with self._memory:
+            for record in records:
+                for name, value in changes.items():
+                    setattr(record, name, value)
+                if self._records.get(record.allocation.id) is record:
+                    self._mark(record)
 
     def amend(self, record: Record, **changes: Any) -> None:
         """Change fields of the allocation itself."""
-        with self._lock:
-            self.update(record, allocation=dataclasses.replace(record.allocation, **changes))
+        with self._memory:
+            self.update([record], allocation=dataclasses.replace(record.allocation, **changes))
 
-    def remove(self, record: Record) -> None:
-        with self._lock:
-            if self._store:
-                self._store.delete(record)
-            self._records.pop(record.allocation.id, None)
+    def advance(self, records: Iterable[Record], event: Event) -> list[Record]:
+        """Those whose state the event has changed."""
+        with self._memory:
+            moving = [one for one in records if (one.state, event) in TRANSITIONS]
+            for record in moving:
+                record.state = TRANSITIONS[record.state, event]
+                self._mark(record)
+                if record.state == "released":
+                    del self._records[key := record.allocation.id]
+                    if not (record.durable or key in self._copied or key in self._writing):
+                        del self._unwritten[key]
+        return moving
 
     def remember(self, allocation_id: str, values: dict[str, Any]) -> None:
-        if not self.durable:
-            raise RuntimeError("remember() needs a ledger: define release() or assigned()")
+        """Blocks until they are on the disk."""
         values = json.loads(json.dumps(values))  # the same before and after a restart
-        with self._lock:
+        with self._memory:
             if (record := self._records.get(allocation_id)) is None:
                 raise LookupError(f"allocation {allocation_id} has been released")
-            self.amend(record, memo={**record.allocation.memo, **values})
+            record.allocation = dataclasses.replace(
+                record.allocation, memo={**record.allocation.memo, **values}
+            )
+            self._unwritten[allocation_id] = record
+        self._commit()
+
+    def is_written(self, record: Record) -> bool:
+        with self._memory:
+            key = record.allocation.id
+            return key not in self._unwritten and key not in self._writing
+
+    async def sync(self) -> None:
+        """Returns when every change so far is on the disk. Raises Refusal."""
+        fault = ""
+        try:
+            await tasks.in_thread(self._commit)
+        except Refusal as error:
+            fault = str(error)
+            self._due.set()
+            raise
+        finally:
+            problems, why = self._services.problems, self._copy_fault
+            why = why and f"{why}, so a restart may forget what is held; mount one writable"
+            problems.report("CopiesUnwritable", "ledger", why, "nothing")
+            problems.report("LedgerUnwritable", "ledger", fault)
+            if fault != self.fault:
+                self.fault = fault
+                self._changed()
+
+    async def keep_writing(self) -> None:
+        while True:
+            await tasks.woken(self._due, None)
+            await asyncio.sleep(self._services.timing.retry if self.fault else _GATHER)
+            with contextlib.suppress(Refusal):
+                await self.sync()
+
+    async def close(self) -> None:
+        def finish() -> None:
+            with contextlib.suppress(Refusal):
+                self._commit()
+            with self._disk:
+                if self._store:
+                    self._store.close()
+                self._store, self.plugins = None, {}
+
+        with contextlib.suppress(TimeoutError):  # the disk hangs
+            await asyncio.wait_for(tasks.in_thread(finish), self._services.timing.drain)
+
+    def _mark(self, record: Record) -> None:
+        self._unwritten[record.allocation.id] = record
+        self._due.set()
+
+    def _load(self, plugin: str, durable: bool) -> list[Record] | None:
+        with self._disk:
+            copied = self.copies.own()
+            if not durable:
+                return [one for one in copied if one.plugin == plugin]
+            if self._store is None:
+                from devplug.ledger.store import Store
+
+                self._store = Store(self._services.state_dir, self._services.target, self._recover)
+            if not self._store.claim(plugin):
+                return None
+            stored, is_claimed = self._store.read(), self._store.is_claimed_elsewhere
+            # The file has the last word, since the first release neither writes nor removes copies.
+            names = {one.plugin for one in (*copied, *stored) if not self.plugins.get(one.plugin)}
+            idle = {name for name in names if not is_claimed(name)}
+            rows = {one.allocation.id: one for one in stored if one.plugin in idle}
+            copied_ids = {one.allocation.id for one in copied if one.durable and one.plugin in idle}
+            self.copies.remove(copied_ids - rows.keys())
+            self.copies.write(rows.values())
+            promoted = (one for one in copied if not one.durable)
+            return [one for one in (*stored, *promoted) if one.plugin == plugin]
+
+    def _recover(self) -> list[Row]:
+        if rows := list(self.copies.rows()):
+            log.warning("the ledger was lost; %d allocations are back from their copies", len(rows))
+        return rows
+
+    def _commit(self) -> None:
+        with self._disk:
+            with self._memory:
+                if self._store and self._store.is_lost():
+                    self._unwritten |= self._records
+                self._writing, self._unwritten = self._unwritten, {}
+                batch = [dataclasses.replace(one) for one in self._writing.values()]
+            try:
+                self._write(batch)
+            except BaseException:
+                with self._memory:
+                    self._unwritten = self._writing | self._unwritten
+                raise
+            finally:
+                self._writing = {}
+
+    def _write(self, batch: list[Record]) -> None:
+        kept = [one for one in batch if one.state != "released"]
+        gone = {one.allocation.id for one in batch if one.state == "released"}
+        # Other daemons must learn of a holder at once, even while the file cannot be written.
+        self._copied.update(one.allocation.id for one in kept)
+        self._copy_fault = self.copies.write(kept) if kept else self._copy_fault
+        if self._store and any(one.durable for one in batch):
+            target = self._services.target
+            self._store.write([row_of(one, target) for one in kept if one.durable], gone)
+        self.copies.remove(gone)
+        self._copied -= gone

@@ -10,11 +10,13 @@ from devplug.placement import impossible, place
 log = logging.getLogger("devplug")
 
 
-async def prefer(hooks: Hooks, request: Request) -> list[str]:
+async def prefer(hooks: Hooks | None, request: Request) -> list[str]:
     """Empty for an impossible request. Never an error, which would cost the pod its place."""
     if why := impossible(request):
         log.warning("no preference for %s: %s", request.pool.resource, why)
         return []
+    if hooks is None:  # the plugin is not ready
+        return place(request)
     try:
         chosen = await hooks.call("prefer", request)
     except HookFailed as error:

@@ -2,23 +2,25 @@
 
 import asyncio
 import contextlib
-import logging
 import time
-from collections.abc import Callable
+from collections.abc import Coroutine
+from itertools import chain
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from devplug.engine import tasks
 from devplug.engine.allocator import Allocator
-from devplug.engine.capacity import tell_of_capacity
 from devplug.engine.context import PluginContext
 from devplug.engine.discovery import Inventory, inventory
-from devplug.engine.holds import Offer
 from devplug.engine.hooks import Hooks
-from devplug.engine.services import Services
-from devplug.engine.tasks import back_off, woken
-from devplug.model.devices import Pool
+from devplug.model.device_index import host_paths
 from devplug.model.errors import HookFailed, Refusal
+from devplug.model.footprint import Resolved
 from devplug.plugin import Plugin, defines
 
-log = logging.getLogger("devplug")
+if TYPE_CHECKING:
+    from devplug.engine.core import Engine
+
+T = TypeVar("T")
 
 _STOP_TIMEOUT = 5.0  # well inside the 30 s that a pod has to end
 
@@ -26,24 +28,25 @@ _STOP_TIMEOUT = 5.0  # well inside the 30 s that a pod has to end
 class Runner:
     """Lives as long as its plugin's name is in the config; the instance may be replaced."""
 
-    def __init__(self, plugin: Plugin, services: Services, changed: Callable[[], None]) -> None:
-        self.name = plugin.name
-        self.hooks = Hooks(plugin, services)
-        self.allocator = Allocator(self.hooks, services, self.offer, self._allocations_changed)
+    def __init__(self, plugin: Plugin, engine: "Engine") -> None:
+        self.name, self._engine, self._services = plugin.name, engine, engine.services
+        self.hooks = Hooks(plugin, engine.services)
+        self.allocator = Allocator(self.hooks, engine.services, engine.ledger, self._changed)
         self.inventory: Inventory | None = None  # None until the first discovery
+        self.resolved: Resolved = {}
+        self.had_devices: set[str] = set()  # the resources that did, under this config
         self.standby = False
-        self._wanted: Plugin | None = plugin
-        self._services, self._changed = services, changed
+        self.stale = ""  # why the last inventory cannot be trusted
+        self.wanted: Plugin | None = plugin
         self._wake = asyncio.Event()
-        self._started = self._has_turn = False
-        self._stale = ""
+        self._started = self._has_lock = False
         self._context: PluginContext | None = None
         self._grace: asyncio.TimerHandle | None = None
 
     def replace(self, plugin: Plugin | None) -> None:
         """Switch to a new instance. With None, end once the last allocation is released."""
-        if plugin is not self._wanted:
-            self._wanted = plugin
+        if plugin is not self.wanted:
+            self.wanted, self.had_devices = plugin, set()
             self._wake.set()
 
     @property
@@ -51,55 +54,46 @@ class Runner:
         """Its first discovery has neither succeeded nor failed yet."""
         return self.inventory is None and self._grace is None and not self.standby
 
+    @property
+    def durable(self) -> bool:
+        return self._engine.ledger.plugins.get(self.name, False)
+
+    def defines(self, hook: str) -> bool:
+        return defines(self.hooks.plugin, hook)
+
+    def allocates_at_once(self) -> bool:
+        """Then a lease needs no task of its own, which is much of what an Allocate costs."""
+        busy = self.durable or self.allocator.hook_lock.locked()
+        return not busy and self.hooks.is_immediate("allocate")
+
     def resources(self) -> set[str]:
         """A resource whose pool is gone stays, empty, until its last release."""
-        if self.inventory is None:
-            return set()
-        held = {record.allocation.resource for record in self.allocator.ledger.records()}
-        return {*self.inventory.pools, *held}
-
-    def offer(self, resource: str) -> Offer:
-        pool = self.inventory.pools.get(resource) if self.inventory else None
-        stale = self._services.excluded.get(resource) or self.allocator.blocked or self._stale
-        withheld = self.allocator.withheld(resource)
-        if pool and self.allocator.ledger.durable:
-            withheld |= self._held_under_old_names(pool)
-            stale = stale or self.allocator.ledger.strays.get(resource, "")
-        return Offer(pool or Pool(resource, ()), stale, withheld)
-
-    def _held_under_old_names(self, pool: Pool) -> dict[str, str]:
-        """A device that has moved here from another resource, as when that one was renamed."""
-        pools = self.inventory.pools if self.inventory else {}
-        return {
-            device.id: f"still held as {held.resource}"
-            for held in (record.allocation for record in self.allocator.ledger.records())
-            if held.resource != pool.resource
-            for device in held.devices
-            if not (held.resource in pools and device.id in pools[held.resource].by_id)
-            and (moved := pool.by_id.get(device.id))
-            and not moved.replica_ids
-            and moved.edits == device.edits
-        }
+        return {*self.inventory.pools, *self._unreleased()} if self.inventory else set()
 
     async def run(self) -> None:
         """Returns when the plugin has been removed and holds nothing."""
-        delays = back_off(self._services.timing.retry)
-        while self._wanted or self.allocator.ledger.records():
+        delays = tasks.back_off(self._services.timing.retry)
+        while self.wanted or self._unreleased():
             began = time.monotonic()
             try:
                 pause = await self._step()
-                delays = back_off(self._services.timing.retry)
+                delays = tasks.back_off(self._services.timing.retry)
             except Refusal as error:
                 self._failing(error)
                 pause = min(next(delays), self.hooks.plugin.poll_interval or 30)
             if self._wake.is_set():  # a storm of refreshes gets half a core at most
                 await asyncio.sleep(min(time.monotonic() - began, 1))
-            await woken(self._wake, pause)
+            await tasks.woken(self._wake, pause)
         await self.stop()
         self._recovered()
-        self.allocator.block(None)
+
+    async def drain(self) -> None:
+        """No allocate or release begins after it. One that is late already is not waited for."""
+        if not (self._has_lock or self.allocator.blocked):
+            await self.allocator.hook_lock.acquire()
 
     async def stop(self) -> None:
+        self.allocator.discovered.clear()
         if self._started:
             self._started = False
             with contextlib.suppress(HookFailed, TimeoutError):  # Hooks has logged the error
@@ -108,69 +102,90 @@ class Runner:
         if self._context:
             self._context.close()
 
+    def _unreleased(self) -> set[str]:
+        records = self._engine.ledger.records(self.name) if self.durable else ()
+        return {record.allocation.resource for record in records}
+
     async def _step(self) -> float | None:
         """Do what is due, and say when to look again."""
-        plugin = self._wanted or self.hooks.plugin
+        plugin = self.wanted or self.hooks.plugin
         if plugin is not self.hooks.plugin or not self._started:
             await self._start(plugin)
             if self.standby:
                 return self._services.timing.retry
-        answer = await self._until_replaced("discover") if self._wanted else []
-        found = inventory(self.name, answer)
-        differs = found != self.inventory or self._stale
-        self._recovered()
-        if differs:
-            earlier, self.inventory = self.inventory, found
-            tell_of_capacity(earlier, found, self._services.problems)
-            self._changed()
+        try:
+            found, resolved = await self._until_replaced("discover", self._discover())
+            differs = (found, resolved) != (self.inventory, self.resolved)
+            if differs:
+                self.inventory, self.resolved = found, resolved
+            if self.wanted is plugin:
+                self.had_devices.update(name for name, one in found.pools.items() if one.devices)
+            if differs:
+                self._engine.survey()
+            self.allocator.discovered.set()
+            self._recovered()
+        except Refusal as error:
+            self._failing(error)  # before the lock is free for an `allocate`
+            self._unlock()  # owners that end must still be released
+            raise
+        self._unlock()
         return self.hooks.plugin.poll_interval
 
+    def _unlock(self) -> None:
+        if self._has_lock:
+            self._has_lock = False
+            self.allocator.hook_lock.release()
+
+    async def _discover(self) -> tuple[Inventory, Resolved]:
+        found = inventory(self.name, await self.hooks.finish("discover") if self.wanted else [])
+        listed = (host_paths(one) for pool in found.pools.values() for one in pool.devices)
+        held = [one.footprint.paths for one in self._engine.ledger.records() if one.footprint]
+        paths = chain.from_iterable(chain(listed, held))
+        return found, await tasks.in_thread(lambda: self._engine.machine.resolve(paths))
+
     async def _start(self, plugin: Plugin) -> None:
-        """No allocate or release reaches an instance that has not started."""
-        allocator, ledger = self.allocator, self.allocator.ledger
-        if not self._has_turn:
-            await allocator.turn.acquire()
-            self._has_turn = True
+        """No other hook reaches an instance before its `start` and its first `discover`."""
+        engine, problems = self._engine, self._services.problems
+        if not self._has_lock:
+            await self.allocator.hook_lock.acquire()
+            self._has_lock = True
         await self.stop()
         tracked = defines(plugin, "release") or defines(plugin, "assigned")
-        if not ledger.durable and (tracked or self._services.keeps_every_allocation):
-            self.standby = not ledger.open(self._services, self.name)
-            allocator.block(None)
+        durable = tracked or self.durable or not engine.target.keeps_count
+        if engine.ledger.plugins.get(self.name) != durable:
+            self.standby = not await engine.ledger.open(self.name, durable=durable)
             if self.standby:
+                self._recovered()
                 message = f"{self.name} waits for another devplug that serves it to end"
-                self._services.problems.report(self, message, "nothing")
-                return
-            allocator.recover()
-            for resource, why in ledger.strays.items():
-                self._services.problems.report(
-                    ("strays", resource), f"{resource}: {why}", "nothing"
-                )
-            self._changed()
-        plugin.context = self._context = PluginContext(
-            self.name, self._services, ledger, self._wake
-        )
-        self.hooks.plugin = plugin
-        await self._until_replaced("start")
-        self._started, self._has_turn = True, False
-        allocator.turn.release()
-        allocator.block(None)
+                return problems.report("Standby", self.name, message, "nothing")
+            problems.clear("Standby", self.name)
+            # What a crash left half-made, or half-released.
+            unsettled = ("preparing", "releasing")
+            engine.leases.end([r for r in engine.ledger.records(self.name) if r.state in unsettled])
+            self.allocator.release_due.set()
+            engine.survey()
+        self._context = PluginContext(self.name, self._services, self._wake, engine)
+        plugin.context, self.hooks.plugin = self._context, plugin
+        await self._until_replaced("start", self.hooks.finish("start"))
+        self._started = True
+        return None
 
-    async def _until_replaced(self, hook: str) -> object:
+    async def _until_replaced(self, hook: str, work: Coroutine[Any, Any, T]) -> T:
         """Waits past the deadline, since a second call would only hang too, but not a reload."""
-        call = self._services.tasks.spawn(self.hooks.finish(hook))
+        call = self._services.tasks.spawn(work)
         while True:
             await asyncio.wait([call], timeout=self._services.timing.hook_timeout)
             if call.done():
                 return call.result()
-            if self._wanted is not self.hooks.plugin:
+            if self.wanted is not self.hooks.plugin:
                 raise self.hooks.lateness(hook)
             self._failing(self.hooks.lateness(hook))
 
     def _failing(self, error: Refusal) -> None:
-        if self._started:
-            self._services.problems.report(self, str(error))
+        if self.allocator.discovered.is_set():
+            self._services.problems.report("PluginFailed", self.name, str(error))
         else:
-            self.allocator.block(error)
+            self.allocator.block("PluginFailed", error)
         if isinstance(error.__cause__, Refusal):  # the plugin itself says that it cannot go on
             self._distrust(str(error))
         if self._grace is None:
@@ -179,17 +194,19 @@ class Runner:
             self._grace = asyncio.get_running_loop().call_later(grace, self._distrust, why)
 
     def _distrust(self, why: str) -> None:
-        if not self._stale:
-            self._stale = why
-            self._changed()
+        if not self.stale:
+            self.stale = why
+            self._engine.changed()
 
     def _recovered(self) -> None:
-        self._services.problems.clear(self)
         if self._grace:
             self._grace.cancel()
-        self._grace, self._stale = None, ""
+            self._grace, self.stale = None, ""
+            self.allocator.block("PluginFailed", None)
+            self._services.problems.clear("PluginFailed", self.name)
+            self._engine.changed()
 
-    def _allocations_changed(self) -> None:
-        if self._wanted is None:
+    def _changed(self) -> None:
+        if self.wanted is None:
             self._wake.set()
-        self._changed()
+        self._engine.changed()

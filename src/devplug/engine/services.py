@@ -1,6 +1,5 @@
 """What all parts of one daemon share."""
 
-from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +15,8 @@ class Timing:
     hook_timeout: float = 20.0  # below the 30 s that the kubelet gives PreStartContainer
     discovery_grace: float = 60.0  # how long the last list stands while discovery fails
     stuck: float = 300.0  # a hook that is this late fails liveness
-    retry: float = 0.5  # the first pause before a failed hook runs again
+    retry: float = 0.5  # the first pause before a failed hook or write is tried again
+    drain: float = 5.0  # for calls in flight to finish at the exit
 
 
 @dataclass(kw_only=True)
@@ -25,15 +25,9 @@ class Services:
     state_dir: Path
     target: str
     dry_run: bool = False
-    keeps_every_allocation: bool = False  # where nothing else knows which devices are taken
-    excluded: dict[str, str] = field(default_factory=dict)  # why a resource may not be offered
-    plugins: Set[str] = frozenset()  # the names of those that are loaded
     timing: Timing = field(default_factory=Timing)
     metrics: Metrics = field(default_factory=Metrics)
     problems: Problems = field(default_factory=Problems)
-    in_use: Callable[[bool], Mapping[str, Set[str]]] = lambda running: {}  # the target's
-    renew: Callable[[], None] = lambda: None  # the target's: registers everything again
-    give_up: Callable[[str], None] = lambda why: None  # ends the process with a failure
     tasks: Tasks = field(init=False)
 
     def __post_init__(self) -> None:

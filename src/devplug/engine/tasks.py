@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 from devplug.engine.problems import Problems
+from devplug.model.errors import Refusal
 
 log = logging.getLogger("devplug")
 T = TypeVar("T")
@@ -24,6 +26,17 @@ class Tasks:
         task.add_done_callback(self._forget)
         return task
 
+    def launch(self, name: str, work: Coroutine[Any, Any, object]) -> None:
+        """Run work that no one awaits. Its error is logged."""
+
+        async def logged() -> None:
+            try:
+                await work
+            except Exception as error:
+                log.error("%s failed: %s", name, error, exc_info=not isinstance(error, Refusal))
+
+        self.spawn(logged())
+
     def keep(self, name: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         """Run work until it returns. A crash is devplug's own bug: it fails liveness."""
 
@@ -34,7 +47,7 @@ class Tasks:
                     return
                 except Exception as error:
                     log.exception("%s crashed and will start again", name)
-                    self._problems.report(name, f"{name} crashed: {error!r}", "liveness")
+                    self._problems.report("Crashed", name, f"{name} crashed: {error!r}", "liveness")
                 await asyncio.sleep(delay)
 
         return self.spawn(supervise())
@@ -53,6 +66,28 @@ async def cancel(*tasks: asyncio.Task[Any]) -> None:
         task.cancel()
     if tasks:
         await asyncio.wait(tasks, timeout=5)
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Like asyncio.to_thread, but work that hangs takes no pool's slot and cannot block exit."""
+    loop = asyncio.get_running_loop()
+    done = asyncio.Event()
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(done.set)
+
+    threading.Thread(target=run, daemon=True, name="devplug-hook").start()
+    await done.wait()
+    if errors:
+        raise errors.pop()
+    return results.pop()
 
 
 async def woken(event: asyncio.Event, seconds: float | None) -> None:

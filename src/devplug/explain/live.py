@@ -14,10 +14,10 @@ import grpc
 from devplug.explain import kubelet_config
 from devplug.explain.node_file import Description
 from devplug.kubelet import checkpoint
+from devplug.kubelet.paths import CHECKPOINT
 from devplug.linux import numa, sysfs
 from devplug.linux.cgroups import PodCgroup
 from devplug.model.errors import BadInput
-from devplug.targets.kubelet.settings import CHECKPOINT
 from devplug.topology import Node, Unit
 from devplug.topology.remedies import RESERVED
 from devplug.topology.values import CPU

@@ -18,6 +18,7 @@ class Entry(NamedTuple):
     container: str
     resource: str
     ids: frozenset[str]
+    answer: str = ""  # the plugin's, as a protobuf message in base64
 
 
 class _Entry(msgspec.Struct):
@@ -25,6 +26,7 @@ class _Entry(msgspec.Struct):
     ContainerName: str
     ResourceName: str
     DeviceIDs: dict[str, list[str] | None] | None  # by NUMA node
+    AllocResp: str | None = None
 
 
 class Stored(msgspec.Struct):
@@ -47,20 +49,18 @@ class Checkpoint:
 
     def read(self) -> list[Entry] | None:
         """As last written. It may still list pods that the kubelet has let go."""
-        if (version := identity(self.path)) != self._version or self._entries is None:
+        version = identity(self.path)
+        if version != self._version or (version and self._entries is None):
             self._version = version
             self._entries = read_entries(self.path)
             if self._entries is not None:
-                self._problems.clear(self)
+                self._problems.clear("CheckpointUnreadable", str(self.path))
         return self._entries
 
     async def fresh(self, timeout: float) -> list[Entry] | None:
         """As the kubelet has it now. It writes the file for every device list that it receives."""
         if self.read() is None:
-            cure = "mount its directory into devplug's pod, or set --kubelet-dir"
-            self._problems.report(
-                self, f"cannot read {self.path}, so releases wait; {cure}", "nothing"
-            )
+            self.report_unreadable("releases wait")
             return None
         # File times tick coarsely and inodes are reused: let the next write look different.
         await asyncio.sleep(0.01)
@@ -71,6 +71,11 @@ class Checkpoint:
                 if identity(self.path) != before:
                     return self.read()
         return None
+
+    def report_unreadable(self, effect: str) -> None:
+        cure = "mount its directory into devplug's pod, or set --kubelet-dir"
+        message = f"cannot read {self.path}, so {effect}; {cure}"
+        self._problems.report("CheckpointUnreadable", str(self.path), message, "nothing")
 
 
 class InUse:
@@ -105,4 +110,6 @@ def read_entries(path: Path) -> list[Entry] | None:
 
 def _entry(stored: _Entry) -> Entry:
     ids = frozenset(key for keys in (stored.DeviceIDs or {}).values() for key in keys or ())
-    return Entry(stored.PodUID, stored.ContainerName, stored.ResourceName, ids)
+    return Entry(
+        stored.PodUID, stored.ContainerName, stored.ResourceName, ids, stored.AllocResp or ""
+    )

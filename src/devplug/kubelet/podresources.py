@@ -8,13 +8,15 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import grpc
 
 from devplug.engine.problems import Problems
 from devplug.kubelet.checkpoint import Checkpoint
-from devplug.targets.kubelet.settings import KubeletSettings
+from devplug.kubelet.timeouts import Timeouts
+from devplug.linux.sockets import identity
 from devplug.wire import rpc
 
 
@@ -30,9 +32,12 @@ class Listing(NamedTuple):
 
 class PodResources:
     def __init__(
-        self, settings: KubeletSettings, checkpoint: Checkpoint, problems: Problems
+        self, socket: Path, checkpoint: Checkpoint, timeouts: Timeouts, problems: Problems
     ) -> None:
-        self._settings, self._checkpoint, self._problems = settings, checkpoint, problems
+        self._socket, self._checkpoint, self._timeouts = socket, checkpoint, timeouts
+        self._problems = problems
+        self._kubelet: object = None
+        self._kubelet_seen = 0.0
         self._in_flight = 0
         self._last_call = 0.0
         self._answers: dict[str, tuple[frozenset[str], float]] = {}
@@ -56,7 +61,7 @@ class PodResources:
         self._answers[resource] = frozenset(ids), time.monotonic()
 
     def safe(self) -> bool:
-        timeouts, now = self._settings.timeouts, time.monotonic()
+        timeouts, now = self._timeouts, time.monotonic()
         if self._in_flight or now - self._last_call < timeouts.quiet:
             return False
         recorded = {(entry.resource, entry.ids) for entry in self._checkpoint.read() or ()}
@@ -65,31 +70,36 @@ class PodResources:
             for resource, (ids, when) in self._answers.items()
         )
 
+    def kubelet(self) -> object:
+        """Differs for each run of the kubelet. None while it has no socket."""
+        if (run := identity(self._checkpoint.path.with_name("kubelet.sock"))) != self._kubelet:
+            self._kubelet, self._kubelet_seen = run, time.monotonic()
+        return run
+
     def settled(self) -> bool:
         """For its first moments a kubelet lists no pods."""
-        try:
-            age = time.time() - self._settings.kubelet_socket.stat().st_mtime
-        except OSError:
-            return False
-        return abs(age) >= self._settings.timeouts.settle  # the clock may have been set back
+        return (
+            bool(self.kubelet()) and time.monotonic() - self._kubelet_seen >= self._timeouts.settle
+        )
 
     async def list(self) -> Listing | None:
         """None if the kubelet does not answer. Check `safe` first, with no await in between."""
         from devplug.wire import podresources_pb2 as pb
 
-        path = self._settings.pod_resources_socket
+        path = self._socket
         service = pb.DESCRIPTOR.services_by_name["PodResourcesLister"]
         try:
             answer = await rpc.call(path, service, "List", pb.ListPodResourcesRequest(), 5)
         except grpc.aio.AioRpcError as error:
             self._problems.report(
-                self,
+                "PodsUnlisted",
+                str(path),
                 f"cannot list pods at {path} ({error.code().name}), so releases wait; if the "
                 "kubelet runs, mount that directory into devplug's pod",
                 "nothing",
             )
             return None
-        self._problems.clear(self)
+        self._problems.clear("PodsUnlisted", str(path))
         listing = Listing(set(), {})
         for pod in answer.pod_resources:
             name = PodName(pod.namespace, pod.name)

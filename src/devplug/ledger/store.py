@@ -1,14 +1,14 @@
-"""The ledger's file. Imported only for plugins that need one."""
+"""The ledger's file. Every call may block. Imported only for plugins that need it."""
 
 import contextlib
 import fcntl
-import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from devplug.ledger.records import Record, allocation_from_json, to_json
+from devplug.ledger.records import Record
+from devplug.ledger.rows import DAMAGE, Row, records_of
 from devplug.model.errors import Refusal
 
 VERSION = 1
@@ -23,109 +23,114 @@ _SCHEMA = """CREATE TABLE allocations (
     allocation TEXT NOT NULL,
     notes TEXT NOT NULL
 )"""
+_PUT = "INSERT OR REPLACE INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_RESTORE = "give --state-dir a writable directory, or restore the file from a backup"
 
 
 class Store:
-    """One plugin's rows. Only one process at a time may use them: see `claim`."""
+    """One target's rows. Only one process at a time may use a plugin's: see `claim`."""
 
-    def __init__(self, state_dir: Path, plugin: str, target: str) -> None:
-        self._path = state_dir / "ledger.sqlite"
-        self._key = plugin, target
-        self._open = contextlib.ExitStack()
+    def __init__(self, state_dir: Path, target: str, recover: Callable[[], Iterable[Row]]) -> None:
+        """`recover` gives the rows for a file that is missing or empty."""
+        self._path, self._target, self._recover = state_dir / "ledger.sqlite", target, recover
+        self._locks: dict[str, int] = {}
+        self._db: sqlite3.Connection | None = None
+        self._inode = 0
 
-    def claim(self) -> list[Record] | None:
-        """Open the file and return the rows, or None while another process has them."""
-        cure = "give --state-dir a writable directory, or restore the file from a backup"
-        with self._explained("open", cure), contextlib.ExitStack() as opened:
+    def claim(self, plugin: str) -> bool:
+        """False while another process has the plugin's rows."""
+        with self._explained("open", _RESTORE):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = _private(self._lock_path(self._key[0]))
-            opened.callback(os.close, lock)
+            self.unclaim(plugin)
+            self._locks[plugin] = _private(self._lock_path(plugin))
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(self._locks[plugin], fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                return None
-            if not self._path.exists():  # closing a descriptor would drop SQLite's locks
-                os.close(_private(self._path))  # SQLite gives its side files the same mode
-            self._db = sqlite3.connect(
-                self._path, timeout=2, isolation_level=None, check_same_thread=False
-            )
-            opened.callback(self._db.close)
-            self._prepare()
-            records = self._read()
-            self._open = opened.pop_all()
-            return records
+                self.unclaim(plugin)
+        return plugin in self._locks
 
-    def holders(self) -> list[tuple[str, str]]:
-        """Each plugin name and resource that has a row on this target."""
-        query = "SELECT plugin, json_extract(allocation, '$.resource') FROM allocations"
-        with self._explained("read", "restore the file from a backup"):
-            where = "WHERE target = ? AND json_valid(allocation)"
-            return self._db.execute(f"{query} {where}", self._key[1:]).fetchall()
+    def unclaim(self, plugin: str) -> None:
+        if plugin in self._locks:
+            os.close(self._locks.pop(plugin))
 
-    def is_served(self, plugin: str) -> bool:
-        """Whether some process has claimed that plugin's rows."""
-        with contextlib.suppress(FileNotFoundError), self._lock_path(plugin).open("rb") as lock:
+    def is_claimed_elsewhere(self, plugin: str) -> bool:
+        with contextlib.suppress(OSError), self._lock_path(plugin).open("rb") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                return True
+                return plugin not in self._locks
         return False
 
-    def put(self, record: Record) -> None:
-        body = json.dumps(record.allocation, default=to_json)
-        row = record.allocation.id, *self._key, record.state, record.created, record.announced
-        self._write(
-            "INSERT OR REPLACE INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            (*row, body, json.dumps(record.notes)),
-        )
+    def read(self) -> list[Record]:
+        with self._explained("open", _RESTORE):
+            query = "SELECT * FROM allocations WHERE target = ?"
+            try:
+                return records_of(map(Row._make, self._connect().execute(query, [self._target])))
+            except DAMAGE as error:
+                raise sqlite3.DataError(f"a row is damaged ({error!r})") from error
 
-    def delete(self, record: Record) -> None:
-        self._write("DELETE FROM allocations WHERE id = ?", (record.allocation.id,))
+    def write(self, rows: Iterable[Row], deleted: Iterable[str]) -> None:
+        """All or nothing, and on the disk when it returns."""
+        cure = "check that its disk is writable and has room, and that no other program locks it"
+        with self._explained("write", cure), self._connect() as db:
+            db.execute("BEGIN IMMEDIATE")
+            db.executemany("DELETE FROM allocations WHERE id = ?", zip(deleted))
+            db.executemany(_PUT, rows)
+
+    def is_lost(self) -> bool:
+        """Whether the open file has been deleted, replaced or emptied. Writes would not fail."""
+        try:
+            facts = self._path.stat()
+        except OSError:
+            return self._db is not None
+        return self._db is not None and (facts.st_ino != self._inode or not facts.st_size)
 
     def close(self) -> None:
-        self._open.close()
+        if self._db:
+            self._db.close()
+        self._db = None
+        for plugin in list(self._locks):
+            self.unclaim(plugin)
 
     def _lock_path(self, plugin: str) -> Path:
-        return self._path.with_name(f"{plugin}.{self._key[1]}.lock")
+        return self._path.with_name(f"{plugin}.{self._target}.lock")
 
-    def _prepare(self) -> None:
-        self._db.execute("BEGIN IMMEDIATE")
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+    def _connect(self) -> sqlite3.Connection:
+        if self._db and self.is_lost():
+            plugins = list(self._locks)
+            self.close()
+            for plugin in plugins:  # the lock files may have gone with it
+                self.claim(plugin)
+        if self._db is None:
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self._path.exists():  # closing a descriptor would drop SQLite's locks
+                os.close(_private(self._path))  # SQLite gives its side files the same mode
+            db = sqlite3.connect(
+                self._path, timeout=2, isolation_level=None, check_same_thread=False
+            )
+            try:
+                self._prepare(db)
+            except BaseException:
+                db.close()
+                raise
+            self._db, self._inode = db, self._path.stat().st_ino
+        return self._db
+
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        db.execute("BEGIN IMMEDIATE")
+        (version,) = db.execute("PRAGMA user_version").fetchone()
         if version > VERSION:
             raise Refusal(
                 f"the ledger {self._path} has format {version}, and this devplug reads up to "
                 f"{VERSION}; run the newer devplug that wrote it"
             )
         if version == 0:
-            self._db.execute(_SCHEMA)
-            self._db.execute(f"PRAGMA user_version = {VERSION}")
-        self._db.execute("COMMIT")
-        self._db.execute("PRAGMA journal_mode = WAL")  # one sync for each write
-        self._db.execute("PRAGMA synchronous = FULL")
-
-    def _read(self) -> list[Record]:
-        rows = self._db.execute(
-            "SELECT allocation, state, created, announced, notes FROM allocations "
-            "WHERE plugin = ? AND target = ? ORDER BY created",
-            self._key,
-        )
-        try:
-            return [
-                Record(
-                    allocation_from_json(json.loads(body)),
-                    state,
-                    created,
-                    bool(announced),
-                    json.loads(notes),
-                )
-                for body, state, created, announced, notes in rows
-            ]
-        except (ValueError, TypeError, KeyError) as error:
-            raise sqlite3.DataError(f"a row is damaged ({error!r})") from error
-
-    def _write(self, statement: str, values: tuple[object, ...]) -> None:
-        with self._explained("write", "check that its disk is writable and has room"):
-            self._db.execute(statement, values)
+            db.execute(_SCHEMA)
+            db.executemany(_PUT, self._recover())
+            db.execute(f"PRAGMA user_version = {VERSION}")
+        db.execute("COMMIT")
+        db.execute("PRAGMA journal_mode = WAL")  # one sync for each write
+        db.execute("PRAGMA synchronous = FULL")
 
     @contextlib.contextmanager
     def _explained(self, verb: str, cure: str) -> Iterator[None]:

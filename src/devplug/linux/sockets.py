@@ -1,17 +1,16 @@
 """Facts about unix sockets."""
 
 import contextlib
+import errno
 import os
 import socket
 import struct
-import time
 import zlib
 from pathlib import Path
 
 from devplug.model.errors import BadInput
 
 MAX_PATH = 107
-_NEWBORN = 1.0  # seconds; between bind and listen, a live process's socket refuses too
 
 
 def socket_name(resource: str, instance: str) -> str:
@@ -45,19 +44,11 @@ def peer(connection: socket.socket) -> tuple[int, int]:
 
 
 def sweep(path: Path) -> bool:
-    """Whether someone listens at `path`, or is about to. What a dead process left is removed."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        try:
-            probe.connect(os.fspath(path))
-        except BlockingIOError:  # its queue is full
-            return True
-        except ConnectionRefusedError:
-            with contextlib.suppress(OSError):
-                if abs(time.time() - path.stat().st_mtime) < _NEWBORN:
-                    return True
-                path.unlink()
-            return False
-        except OSError:
-            return False
-    return True
+    """Whether a process has the socket at `path`. What a dead one left is removed."""
+    # A stream connection is also refused between bind and listen. The wrong type is not.
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        code = probe.connect_ex(os.fspath(path))
+    if code == errno.ECONNREFUSED:
+        with contextlib.suppress(OSError):
+            path.unlink()
+    return code == errno.EPROTOTYPE

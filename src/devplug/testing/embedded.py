@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from devplug.daemon.process import running
 from devplug.daemon.settings import Settings
 from devplug.engine.core import Engine
+from devplug.kubelet.timeouts import Timeouts
 from devplug.plugin import Plugin
-from devplug.targets.kubelet.settings import Timeouts
 
 T = TypeVar("T")
 

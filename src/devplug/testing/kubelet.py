@@ -14,8 +14,8 @@ from typing import Any, Literal, Self, TypeVar
 
 from devplug.daemon.settings import Settings
 from devplug.engine.core import Engine
+from devplug.kubelet.paths import CHECKPOINT
 from devplug.plugin import Plugin
-from devplug.targets.kubelet.settings import CHECKPOINT
 from devplug.testing import admission
 from devplug.testing.embedded import HASTY, EmbeddedDaemon
 from devplug.testing.manager import Manager

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import grpc
 
+from devplug.kubelet.paths import VERSION
 from devplug.linux.sockets import identity
 from devplug.model.names import check_resource
-from devplug.targets.kubelet.registration import VERSION
 from devplug.testing.client import Client
 from devplug.testing.manager import Manager
 from devplug.testing.pods import Pod

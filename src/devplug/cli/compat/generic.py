@@ -134,7 +134,7 @@ def _old_metrics(engine: Engine) -> Iterator[str]:
     """Under the names that existing dashboards use."""
     metrics = engine.services.metrics
     devices: dict[Labels, int] = {
-        (name,): len(one.offer(name).pool.by_id) for name, one in engine.resources.items()
+        (name,): len(engine.offer(name).pool.by_id) for name in engine.resources
     }
     restarts = {key: max(0, metrics.registrations[key] - 1) for key in devices}
     for name, about, values in (

@@ -52,15 +52,13 @@ class Generic(Plugin):
         silent = any(rule.path.startswith(("/sys/", "/proc/")) for rule in rules)
         blind = self._uses_usb and not os.path.isdir(root + _USB_BUSES)
         # Where events tell of every change, polling is left only for mounts that come and go.
-        self.poll_interval = self._usual_poll = _POLL if silent or blind else 300.0
+        self.poll_interval = _POLL if silent or blind else 300.0
 
     async def stop(self) -> None:
         self._watcher.close()
 
     def discover(self) -> Iterator[Pool | Skipped]:
         attached = self._attached() if self._uses_usb else []
-        held = self._held_under_other_names()
-        self.poll_interval = self._usual_poll
         for resource, groups in self._paths.items():
             found = [one for group in groups for one in group.find(self._root, self._watcher.add)]
             found += self._usb[resource].find(attached)
@@ -71,9 +69,7 @@ class Generic(Plugin):
                 units = []
             devices = _last_wins(unit.device() for unit in units)
             self._explain(resource, [] if devices else misses)
-            yield Pool(
-                resource, [self._unless_held(one, held) for one in devices] if held else devices
-            )
+            yield Pool(resource, devices)
             yield from (Skipped(*miss, resource=resource) for miss in misses)
 
     async def allocate(self, allocation: Allocation) -> Edits:
@@ -90,17 +86,6 @@ class Generic(Plugin):
         if len(parts) == 1:
             return parts[0]
         return Edits(nodes=nodes, mounts=first_wins(one for part in parts for one in part.mounts))
-
-    def _held_under_other_names(self) -> dict[str, str]:
-        """IDs do not depend on the name, so they show a device whose resource was renamed."""
-        in_use = self.context.in_use(running=True).items()
-        return {key: name for name, ids in in_use if name not in self._resources for key in ids}
-
-    def _unless_held(self, device: Device, held: Mapping[str, str]) -> Device:
-        if len(device.ids) > 1 or device.id not in held:
-            return device
-        self.poll_interval = _POLL  # no event tells of that owner's end
-        return dataclasses.replace(device, busy=True, reason=f"still held as {held[device.id]}")
 
     def _changed(self) -> None:
         self.context.refresh()

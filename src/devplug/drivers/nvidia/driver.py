@@ -12,7 +12,6 @@ from devplug.drivers.nvidia import links, xids
 from devplug.drivers.nvidia.cards import Reader
 from devplug.drivers.nvidia.delivery import Delivery
 from devplug.drivers.nvidia.faults import Faults
-from devplug.drivers.nvidia.holders import Holders
 from devplug.drivers.nvidia.layout import Gpu, arrange
 from devplug.drivers.nvidia.library import Nvml, open_nvml
 from devplug.drivers.nvidia.packing import fullest_first
@@ -80,8 +79,6 @@ class Nvidia(Plugin):
 
     def allocate(self, allocation: Allocation) -> Edits:
         refuse_params(allocation)
-        if not self._gpus:  # just reloaded
-            self.discover()
         only_one = self._config.sharing.time_slicing.fail_requests_greater_than_one
         if only_one and allocation.devices[0].replica_ids and len(allocation.ids) > 1:
             raise Refusal(
@@ -100,7 +97,7 @@ class Nvidia(Plugin):
             self._reader = Reader(self._nvml, root)
 
     def _look(self) -> Iterator[Pool | Skipped]:
-        reader, held = self._reader, self.context.in_use(running=True)
+        reader, held = self._reader, self._held(running=True)
         reader.read()
         cards = reader.cards.values()
         unwatched = self._watch()
@@ -111,9 +108,8 @@ class Nvidia(Plugin):
         layout = arrange(cards, self._config)
         self._gpus = {gpu.uuid: gpu for gpus in layout.resources.values() for gpu in gpus}
         self._delivery.read_specs()
-        holders = Holders(held)
         for resource, gpus in layout.resources.items():
-            devices = [self._device(gpu, resource, holders, unwatched) for gpu in gpus]
+            devices = [self._device(gpu, held, unwatched) for gpu in gpus]
             ids = {gpu.uuid for gpu in gpus}
             own = {pair: score for pair, score in self._links.items() if ids.issuperset(pair)}
             yield Pool(resource, devices, policy="packed" if gpus[0].mig else "linked", links=own)
@@ -142,17 +138,11 @@ class Nvidia(Plugin):
         self.context.report("events", why)
         self.context.refresh()  # a lost card may be the cause
 
-    def _device(
-        self,
-        gpu: Gpu,
-        resource: str,
-        holders: Holders,
-        unwatched: Mapping[str, str],
-    ) -> Device:
+    def _device(self, gpu: Gpu, held: set[str], unwatched: Mapping[str, str]) -> Device:
         card, own = gpu.card, gpu.mig or gpu.card
         trouble = self._faults.trouble(card, gpu.mig) or card.lost or unwatched.get(card.uuid)
         trouble = trouble or self._delivery.obstacle(gpu)
-        user = holders.conflict(gpu, resource) or self._foreign_process(gpu, holders)
+        user = self._user(gpu, held)
         facts: dict[str, str | int] = {
             "product": card.product,
             "index": card.index,
@@ -174,18 +164,25 @@ class Nvidia(Plugin):
             replica_ids=[f"{gpu.uuid}::{number}" for number in range(gpu.replicas)] or (),
         )
 
-    def _foreign_process(self, gpu: Gpu, holders: Holders) -> str:
-        foreign = (
-            self.context.target == "docker" and not holders.hold(gpu) and self._is_at_work(gpu)
-        )
-        if foreign and not Holders(self.context.in_use()).hold(gpu):  # it may just have gone out
+    def _held(self, *, running: bool = False) -> set[str]:
+        in_use = self.context.in_use(running=running).values()
+        return {key.partition("::")[0] for ids in in_use for key in ids}
+
+    def _user(self, gpu: Gpu, held: set[str]) -> str:
+        """What only the card can tell."""
+        if self.context.target == "kubelet" and not gpu.mig:
+            # The replaced plugin's pods have left their slices' UUIDs, and not their card's.
+            sliced = any(one.uuid in held for one in gpu.card.slices or ())
+            return "one of its MIG slices is still held" * sliced
+        foreign = self.context.target == "docker" and gpu.uuid not in held and self._is_at_work(gpu)
+        if foreign and gpu.uuid not in self._held():  # it may just have gone out
             return "in use by a compute process outside devplug"
         return ""
 
     def _refuse_while_at_work(self, allocation: Allocation) -> None:
         """A worker that outlives its launcher still has the card, so the next owner must wait."""
-        if not self._gpus:  # just reloaded
-            self.discover()
+        if not self._nvml:
+            raise Refusal("NVML is not open, so the GPU's processes cannot be seen")
         for device in allocation.devices:
             gpu = self._gpus.get(device.id)
             if gpu and not gpu.replicas and self._is_at_work(gpu):

@@ -67,8 +67,6 @@ class Sriov(Plugin):
         if pool is None:
             raise Refusal(f"{allocation.resource} has just left the config")
         with self._lock:
-            if not self._membership.members:  # just reloaded
-                self._look()
             deliveries = {key: self._deliver(pool, key, bus) for key in allocation.ids}
             if pool.device_type == "netDevice":
                 for key, delivery in deliveries.items():

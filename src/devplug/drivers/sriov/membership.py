@@ -47,7 +47,6 @@ class PoolMatcher:
     def match(self, bus: PciBus, context: Context) -> Membership:
         membership = Membership({resource: {} for resource in self._pools}, context.in_use())
         holders = {key: resource for resource, ids in membership.in_use.items() for key in ids}
-        running: Mapping[str, Set[str]] | None = None
         present = set()
         for one in candidates(bus, self._classes, subfunctions=self._subfunctions):
             present.add(one.id)
@@ -60,12 +59,10 @@ class PoolMatcher:
                 why = f"it is a PF that had VFs in the last {_REPARTITION:g} s"
                 passed, chosen = [Skipped(one.id, why, resource=chosen[0].resource)], None
             holder = holders.get(one.id)
-            if holder and (chosen is None or chosen[0].resource != holder):
-                # The kubelet remembers finished pods, so ask for a sign that this one is alive.
-                running = context.in_use(running=True) if running is None else running
-                if one.is_away or one.is_open or one.id in running.get(holder, ()):
-                    self._keep_for_its_pod(one, holder, membership)
-                    continue
+            leaves = holder and (chosen is None or chosen[0].resource != holder)
+            if holder and leaves and (one.is_away or one.is_open):
+                self._keep_for_its_pod(one, holder, membership)
+                continue
             if chosen:
                 membership.members[chosen[0].resource][one.id] = _member(one, *chosen)
                 membership.warnings.update(_doubts(one, *chosen))
@@ -107,7 +104,7 @@ class PoolMatcher:
         return chosen, reasons + losers
 
     def _keep_for_its_pod(self, one: Candidate, holder: str, membership: Membership) -> None:
-        """In another pool, the kubelet would give it to a second pod."""
+        """The hardware shows that it is in use, and selectors cannot see it as it will return."""
         membership.waits_for_a_pod = True
         if pool := self._pools.get(holder):
             earlier = self._last.members[holder].get(one.id)

@@ -14,13 +14,13 @@ _PAUSES = (0.2, 0.5, 1, 2, 4)  # the kubelet would not ask again for a minute
 _TIMEOUT = 10.0
 
 
-class Ask(NamedTuple):
+class Wanted(NamedTuple):
     devices: list[str]  # by their DRA names
     params: Mapping[str, Any]
 
 
 class Claim(NamedTuple):
-    asks: dict[str, Ask]  # by request
+    asks: dict[str, Wanted]  # by request
     pods: list[str]  # the UIDs for which it is reserved
 
 
@@ -35,13 +35,13 @@ async def fetch(api: Api, driver: str, node: str, owner: Owner) -> Claim:
         raise Gone(f"{owner} has been made anew: its UID is {uid}, not {owner.id}")
     status = found.get("status") or {}
     chosen = (status.get("allocation") or {}).get("devices") or {}
-    asks: dict[str, Ask] = {}
+    asks: dict[str, Wanted] = {}
     for result in chosen.get("results") or ():
         if (result["driver"], result["pool"]) == (driver, node):
             if result.get("adminAccess"):
                 raise Refusal(f"{owner} asks for adminAccess, which devplug does not give")
             request = result["request"]
-            ask = asks.setdefault(request, Ask([], _params(chosen, driver, request)))
+            ask = asks.setdefault(request, Wanted([], _params(chosen, driver, request)))
             ask.devices.append(result["device"])
     return Claim(asks, [one["uid"] for one in status.get("reservedFor") or ()])
 

@@ -21,7 +21,6 @@ from devplug.wire import rpc, watcher
 log = logging.getLogger("devplug")
 
 _FOUND = 30.0  # the kubelet's watcher looks every second
-_DRAIN = 5.0
 
 
 class Endpoint:
@@ -49,7 +48,7 @@ class Endpoint:
                     await woken(wake, 5)
         finally:
             files.close()
-            self._services.problems.forget(self)
+            self._services.problems.forget("NotRegistered", self.driver)
 
     async def _serve(self, wake: asyncio.Event) -> None:
         """Until the socket is deleted."""
@@ -69,7 +68,7 @@ class Endpoint:
         finally:
             self.registered = False
             silence.cancel()
-            await server.stop(_DRAIN)
+            await server.stop(self._services.timing.drain)
 
     def _handlers(self) -> "grpc.GenericRpcHandler":
         methods = {"NodePrepareResources": self._prepare, "NodeUnprepareResources": self._unprepare}
@@ -109,7 +108,7 @@ class Endpoint:
 
     def _accepted(self) -> None:
         self.registered = True
-        self._services.problems.clear(self)
+        self._services.problems.clear("NotRegistered", self.driver)
         self._services.metrics.registrations[self.preparer.resource,] += 1
         log.info("registered %s as %s", self.preparer.resource, self.driver)
         self._changed()
@@ -119,7 +118,8 @@ class Endpoint:
             self._report(f"no kubelet has looked in {self._directory}; start it, or check its log")
 
     def _report(self, why: str) -> None:
-        self._services.problems.report(self, f"{self.preparer.resource} is not registered: {why}")
+        message = f"{self.preparer.resource} is not registered: {why}"
+        self._services.problems.report("NotRegistered", self.driver, message)
 
 
 def _owner(claim: pb.Claim) -> Owner:

@@ -61,10 +61,8 @@ class Publisher:
                     await self._publish(driver, offer)
                 except ApiError as error:
                     errors.append(error)
-            if grave := [error for error in errors if error.code != 409]:  # the watch is behind
-                self._problems.report(self, f"{grave[0]}; retrying")
-            else:
-                self._problems.clear(self)
+            grave = (f"{one}; retrying" for one in errors if one.code != 409)  # the watch is behind
+            self._problems.report("SlicesUnpublished", self._node, next(grave, ""))
             if errors and errors != [self.mirror.error]:
                 await asyncio.sleep(next(delays) * random.uniform(0.5, 1))
                 self.wake.set()
@@ -112,11 +110,9 @@ class Publisher:
         if driver not in self._wanted or self._wanted[driver].offer != offer:
             slices, dropped = layout(offer, driver) if offer else ([], {})
             self._wanted[driver] = _Wanted(offer, slices, list(map(_digest, slices)))
-            if dropped:
-                why = "; ".join(f"{name!r:.100} ({rule})" for name, rule in [*dropped.items()][:5])
-                self._problems.report((self, driver), f"{driver} leaves out {why}", "nothing")
-            else:
-                self._problems.clear((self, driver))
+            why = "; ".join(f"{name!r:.100} ({rule})" for name, rule in [*dropped.items()][:5])
+            message = why and f"{driver} leaves out {why}"
+            self._problems.report("AttributesDropped", driver, message, "nothing")
         return self._wanted[driver]
 
 

@@ -4,10 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from devplug.model.errors import BadInput
 from devplug.targets.dra import names
+
+if TYPE_CHECKING:
+    from devplug.kube.api import Api
 
 CDI_DIR = "/var/run/cdi"
 
@@ -16,6 +19,8 @@ CDI_DIR = "/var/run/cdi"
 class DraSettings:
     cdi_dir: Path = Path(CDI_DIR)
     renamed: Mapping[str, str] = field(default_factory=dict)  # driver names, by resource
+    node: str = ""  # in place of $NODE_NAME
+    api: "Api | None" = None  # in place of the cluster that the environment names
     tick: float = 1.0  # between looks at a claim that is unprepared and still in use
     forgotten: float = 300.0  # the kubelet unprepares what it knows of within 60 s
 

@@ -1,36 +1,42 @@
 """One DRA driver for each of the engine's resources."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from devplug.engine.core import Engine
 from devplug.engine.holds import Offer
+from devplug.engine.leases import Record
+from devplug.engine.surroundings import Target
 from devplug.engine.tasks import cancel
 from devplug.kube.api import Api, node_name
-from devplug.ledger.records import Record
 from devplug.linux.sockets import check_room
+from devplug.model.edits import NO_EDITS
+from devplug.model.errors import Refusal
 from devplug.targets.dra.endpoint import Endpoint
 from devplug.targets.dra.notes import Notes
 from devplug.targets.dra.preparer import Preparer
 from devplug.targets.dra.publisher import Publisher
 from devplug.targets.dra.settings import DraSettings
+from devplug.targets.dra.specs import Specs
 
 
-class DraTarget:
+class DraTarget(Target):
+    shares_nodes = True
+
     def __init__(self, engine: Engine, settings: DraSettings, kubelet_dir: Path) -> None:
         self._directory = kubelet_dir / "plugins_registry"
         check_room(self._directory)
         self._engine, self._settings = engine, settings
-        self._node, self._api = node_name(), Api()
+        self._node, self._api = settings.node or node_name(), settings.api or Api()
         # By driver. They outlive their resources: a pod cannot end without an unprepare.
         self._endpoints: dict[str, Endpoint] = {}
         self._trackers: dict[str, asyncio.Task[None]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._publisher = Publisher(self._api, self._node, engine.services.problems, self._offers)
-        engine.on_change = self._follow
-        engine.services.in_use = engine.in_use
+        self._specs, self._withdrawn = Specs(settings.cdi_dir), set[Record]()
 
     async def open(self, status: Callable[[], dict[str, Any]]) -> None:
         tasks = self._engine.services.tasks
@@ -41,7 +47,6 @@ class DraTarget:
 
     async def close(self) -> None:
         """The slices stay, for a successor. Without one, the kubelet deletes them after 30 s."""
-        self._engine.on_change = lambda: None
         await cancel(*self._tasks, *self._trackers.values())
         await self._api.close()
 
@@ -51,14 +56,8 @@ class DraTarget:
             endpoint and endpoint.registered and endpoint.driver in self._publisher.published
         )
 
-    def offer(self, resource: str) -> Offer:
-        return self._engine.resources[resource].offer(resource)
-
     def describe(self, record: Record) -> dict[str, Any]:
         return {"request": Notes.of(record).request}
-
-    def queue(self) -> list[dict[str, Any]]:
-        return []
 
     def _offers(self) -> dict[str, Offer | None]:
         """Not before the kubelet knows the driver, or a pod's first prepare would fail."""
@@ -66,28 +65,36 @@ class DraTarget:
         for driver, endpoint in self._endpoints.items():
             resource = endpoint.preparer.resource
             known = endpoint.registered or driver in self._publisher.published
-            if known and resource not in engine.services.excluded:  # they may be another daemon's
-                offers[driver] = self.offer(resource) if resource in engine.resources else None
+            if known and resource not in engine.excluded:  # they may be another daemon's
+                offers[driver] = engine.offer(resource) if resource in engine.resources else None
         return offers
 
-    def _follow(self) -> None:
+    def changed(self) -> None:
         engine, problems = self._engine, self._engine.services.problems
         # What the ledger holds must be unprepared even while its plugin cannot start.
-        wanted = (
-            engine.resources.keys() - engine.services.excluded.keys() | engine.in_use(False).keys()
-        )
-        clashes = []
+        wanted = engine.resources.keys() - engine.excluded.keys() | engine.in_use().keys()
+        clashes = {}
         for resource in sorted(wanted):
             endpoint = self._endpoints.get(driver := self._settings.driver(resource))
             if not endpoint or endpoint.preparer.resource not in wanted:
                 self._serve(resource)
             elif (rival := endpoint.preparer.resource) != resource:
-                clashes.append(f"{resource} and {rival} are both {driver} on DRA")
-        if clashes:
-            problems.report(self, f"{clashes[0]}; give one a --dra-name")
-        else:
-            problems.clear(self)
+                why = f"{resource} and {rival} are both {driver} on DRA"
+                clashes[resource] = f"{why}; give one a --dra-name"
+        problems.replace("DriverClash", clashes)
+        self._withdraw_moved()
         self._publisher.wake.set()
+
+    def _withdraw_moved(self) -> None:
+        """A container restarts from its spec with no prepare, and would get another's node."""
+        held = {one for lease in self._engine.leases.held() for one in lease}
+        moved = {one for one in held if one.moved}
+        with contextlib.suppress(OSError, Refusal):  # tried again at the next change
+            for record in moved - self._withdrawn:
+                self._specs.remove(record.allocation.id)
+            for record in self._withdrawn & held - moved:
+                self._specs.write(record.allocation.id, record.edits or NO_EDITS)
+            self._withdrawn = moved
 
     def _serve(self, resource: str) -> None:
         services, wake = self._engine.services, self._publisher.wake.set

@@ -1,104 +1,83 @@
-"""Makes a lease: all of its allocations, or none."""
+"""Turns a launch's request into a lease, and the lease into its client's answer."""
 
-import logging
-import re
 from typing import Any
 
-from devplug.engine.allocator import Brief
-from devplug.engine.core import Engine, Holding
+from devplug.engine.core import Engine
+from devplug.engine.leases import Ask, LeaseOptions
 from devplug.model.edits import Edits
 from devplug.model.errors import Refusal
-from devplug.plugin import defines
-from devplug.targets.host import launches
-from devplug.targets.host.availability import Supply
+from devplug.targets.host import availability, launches
 from devplug.targets.host.containers import Containers
 from devplug.targets.host.docker_api import DockerApi
-from devplug.targets.host.launches import Caller, LaunchRequest, Lease
+from devplug.targets.host.launches import ACCEPTS, Caller, Launch, LaunchRequest
 from devplug.targets.host.owners import OwnerTracker
 
-log = logging.getLogger("devplug")
 
-_EVERYTHING = frozenset({"nodes", "mounts", "env", "annotations", "cdi", "volumes", "runtime"})
-_ACCEPTS = {
-    "run": _EVERYTHING,
-    "runtime": _EVERYTHING - {"cdi", "volumes"},  # Docker has dealt with both before it calls
-    "process": frozenset({"env"}),
-}
-
-
-class Grants:
+class Launcher:
     def __init__(
-        self,
-        engine: Engine,
-        api: DockerApi,
-        containers: Containers,
-        supply: Supply,
-        owners: OwnerTracker,
+        self, engine: Engine, api: DockerApi, containers: Containers, owners: OwnerTracker
     ) -> None:
-        self._engine, self._api, self._containers = engine, api, containers
-        self._supply, self._owners = supply, owners
+        self._engine, self._api, self._containers, self._owners = engine, api, containers, owners
 
-    async def make(self, terms: LaunchRequest, caller: Caller) -> dict[str, Any]:
-        chosen, parts, edits = await self._supply.choose(terms.requests), [], []
-        # A plain process has the host's nodes and files already.
-        needless = _EVERYTHING if terms.route == "process" else frozenset()
-        brief = Brief(_ACCEPTS[terms.route], needless, launches.notes(terms, caller))
+    async def make(self, request: LaunchRequest, caller: Caller) -> dict[str, Any]:
+        chosen = await availability.choose(self._engine, request)
+        notes = launches.notes(request, caller, self._containers.docker)
+        options = LeaseOptions(
+            ACCEPTS[request.route],
+            # A plain process has the host's nodes and files already.
+            needless=ACCEPTS["run"] if request.route == "process" else frozenset(),
+            despite=availability.despite(request),
+            finish=lambda edits: [_combine(request, chosen, edits)] * len(edits),
+        )
+        asks = [Ask(resource, ids, notes=notes) for resource, ids in chosen.items()]
+        launch = Launch(await self._engine.leases.make(asks, options))
         try:
-            for resource, ids in chosen.items():
-                if not (runner := self._engine.resources.get(resource)):
-                    raise Refusal(f"{resource} is no longer offered")
-                allocator = runner.allocator
-                record, own = await allocator.allocate(resource, ids, brief)
-                parts.append(Holding(allocator, record))
-                edits.append(own)
-            Lease(parts).seal(_combine(terms, chosen, edits))
-            answer = await self.deliver(Lease(parts))
+            return await self.deliver(launch)
         except Exception:
-            if parts:
-                self._owners.end(Lease(parts))
-            self._engine.services.metrics.refusals.update((resource,) for resource in chosen)
+            self._owners.end(launch)
             raise
-        self._engine.services.metrics.allocations.update((resource,) for resource in chosen)
-        log.info("allocated %s to %s as %s", chosen, caller.user, terms.id)
-        return answer
 
-    async def deliver(self, lease: Lease) -> dict[str, Any]:
+    async def deliver(self, launch: Launch) -> dict[str, Any]:
         """The last steps, which bear repeating for a client that asks again after a crash."""
-        if (edits := lease.edits) is None:
-            raise Refusal("the allocation was left half-made")
-        runtime = await self._runtime(edits, lease.terms)
+        edits = launch.edits
+        assert edits
+        runtime = await self._runtime(edits, launch.request)
         for volume in edits.volumes:
             await self._api.create_volume(volume.name, volume.driver)
-        for allocator, record in lease.parts:
-            held = record.allocation
-            await allocator.pre_start(held.resource, held.ids, held.accepts)
+        await self._engine.leases.pre_start(launch.lease)
         return {"edits": edits, "runtime": runtime, "engine": str(self._api.socket)}
 
-    async def preview(self, terms: LaunchRequest) -> dict[str, Any]:
+    async def preview(self, request: LaunchRequest) -> dict[str, Any]:
         """Without `allocate`, which would prepare the devices."""
-        chosen, edits, partial = await self._supply.choose(terms.requests), [], []
+        engine, edits = self._engine, []
+        availability.check_possible(engine, request)
+        for resource, offer in availability.offers(engine, request).items():
+            if (free := len(availability.free(engine, offer))) < (
+                count := request.requests[resource]
+            ):
+                raise Refusal(f"{count} of {resource} needed, {free} free; see devplug status")
+        chosen = await availability.choose(engine, request)
         for resource, ids in chosen.items():
-            offer = self._supply.offer(resource)
+            offer = engine.offer(resource)
             edits += [offer.pool.edits, *(device.edits for device in offer.devices(ids))]
-            if defines((runner := self._engine.resources[resource]).hooks.plugin, "allocate"):
-                partial.append(runner.name)
-        combined = _combine(terms, chosen, edits)
+        partial = [one.name for one in map(engine.runner, chosen) if one.defines("allocate")]
+        combined = _combine(request, chosen, edits)
         return {"edits": combined, "engine": str(self._api.socket), "partial": partial}
 
-    async def _runtime(self, edits: Edits, terms: LaunchRequest) -> list[str]:
+    async def _runtime(self, edits: Edits, request: LaunchRequest) -> list[str]:
         """The command that devplug-runtime hands over to; empty for its default."""
-        if terms.route != "runtime" or not edits.runtime:
+        if request.route != "runtime" or not edits.runtime:
             return []
         if (command := await self._containers.oci_runtime(edits.runtime)) is None:
             raise Refusal(f"the plugin needs the runtime {edits.runtime}; add it to daemon.json")
         return [] if command[0].endswith("devplug-runtime") else command
 
 
-def _combine(terms: LaunchRequest, chosen: dict[str, list[str]], edits: list[Edits]) -> Edits:
-    own = {"DEVPLUG_ALLOCATION": terms.id}
+def _combine(request: LaunchRequest, chosen: dict[str, list[str]], edits: list[Edits]) -> Edits:
+    own = {"DEVPLUG_ALLOCATION": request.id}
     for resource, ids in chosen.items():
-        own[f"DEVPLUG_IDS_{re.sub('[^A-Z0-9]', '_', resource.upper())}"] = ",".join(ids)
-    if terms.route == "process":
+        own[launches.ids_variable(resource)] = ",".join(ids)
+    if request.route == "process":
         own["DEVPLUG_NODES"] = ":".join({node.host_path: 0 for one in edits for node in one.nodes})
         edits = [Edits(env=one.env) for one in edits]
     try:

@@ -1,21 +1,28 @@
-"""A lease is what one launch holds: an allocation of each resource that it asked for.
+"""A launch is one `devplug run`, or one start of a container, with the lease that it holds.
 
-Its facts are the ledger's notes on those allocations, so there is no second record to disagree.
+Its facts are the notes on that lease, so there is no second record to disagree.
 """
 
-import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
 
-from devplug.engine.core import Engine, Holding
-from devplug.ledger.records import edits_from_json, edits_to_json
+from devplug.engine.core import Engine
+from devplug.engine.leases import Lease, Record
 from devplug.linux.processes import fingerprint
 from devplug.model.allocations import Owner
 from devplug.model.edits import Edits
 
 Route = Literal["run", "process", "runtime"]
+
+_EVERYTHING = frozenset({"nodes", "mounts", "env", "annotations", "cdi", "volumes", "runtime"})
+ACCEPTS = {
+    "run": _EVERYTHING,
+    "runtime": _EVERYTHING - {"cdi", "volumes"},  # Docker has dealt with both before it calls
+    "process": frozenset({"env"}),
+}
 
 
 class Caller(msgspec.Struct, frozen=True):
@@ -44,18 +51,16 @@ class LaunchRequest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     from_env: bool = False
 
 
-@dataclasses.dataclass
-class Lease:
-    parts: list[Holding]
-
-    def __post_init__(self) -> None:
-        notes = self.parts[0].record.notes
-        self.terms = msgspec.convert(notes["terms"], LaunchRequest)
+class Launch:
+    def __init__(self, lease: Lease) -> None:
+        self.lease, notes = lease, lease[0].notes
+        self.request = msgspec.convert(notes["terms"], LaunchRequest)
         self.caller = msgspec.convert(notes["caller"], Caller)
+        self.docker: str = notes.get("docker", "")  # the Docker engine that has its container
 
     @property
     def owner(self) -> Owner | None:
-        return next(filter(None, (record.allocation.owner for _, record in self.parts)), None)
+        return next(filter(None, (record.allocation.owner for record in self.lease)), None)
 
     @property
     def container(self) -> str:
@@ -64,33 +69,24 @@ class Lease:
 
     @property
     def edits(self) -> Edits | None:
-        """None if the daemon died before all its parts were made."""
-        stored = next(filter(None, (record.notes.get("edits") for _, record in self.parts)), None)
-        return edits_from_json(stored) if stored else None
+        """Each allocation has those of the whole launch. An adopted one has none."""
+        return next(filter(None, (record.edits for record in self.lease)), None)
 
-    def seal(self, edits: Edits) -> None:
-        stored = edits_to_json(edits)
-        for allocator, record in self.parts:
-            allocator.ledger.update(record, notes={**record.notes, "edits": stored})
-
-    def assign(self, owner: Owner) -> None:
-        for allocator, record in self.parts:
-            if record.allocation.owner != owner:
-                allocator.ledger.amend(record, owner=owner)
-            allocator.announce(record)
-
-    def end(self) -> None:
-        for allocator, record in self.parts:
-            allocator.end(record)
+    def is_for(self, container: str, label: str) -> bool:
+        """The label counts only until the container is known: `docker commit` copies labels."""
+        return self.container == container if self.container else self.request.id == label
 
 
-def notes(terms: LaunchRequest, caller: Caller) -> Mapping[str, Any]:
-    return {"terms": msgspec.to_builtins(terms), "caller": msgspec.to_builtins(caller)}
+def notes(request: LaunchRequest, caller: Caller, docker: str) -> Mapping[str, Any]:
+    return dict(msgspec.to_builtins({"terms": request, "caller": caller, "docker": docker}))
 
 
-def held(engine: Engine) -> dict[str, Lease]:
-    grouped: dict[str, list[Holding]] = {}
-    for part in engine.holdings():
-        if part.record.state == "held":
-            grouped.setdefault(part.record.notes["terms"]["id"], []).append(part)
-    return {key: Lease(parts) for key, parts in grouped.items()}
+def ids_variable(resource: str) -> str:
+    return f"DEVPLUG_IDS_{re.sub('[^A-Z0-9]', '_', resource.upper())}"
+
+
+def held(engine: Engine) -> dict[str, Launch]:
+    grouped: dict[str, list[Record]] = {}
+    for lease in engine.leases.held():  # one that was adopted has a lease for each resource
+        grouped.setdefault(lease[0].notes["terms"]["id"], []).extend(lease)
+    return {key: Launch(lease) for key, lease in grouped.items()}

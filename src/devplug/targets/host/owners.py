@@ -1,4 +1,4 @@
-"""Ends a lease when, and only when, its owner is gone.
+"""Ends a launch when, and only when, its owner is gone.
 
 - run: its container is removed, or its client has died and Docker shows no container for it.
 - process: the process ends.
@@ -19,7 +19,7 @@ from devplug.model.errors import Refusal
 from devplug.targets.host import launches
 from devplug.targets.host.containers import Containers
 from devplug.targets.host.docker_api import DockerApi
-from devplug.targets.host.launches import Lease
+from devplug.targets.host.launches import Launch
 from devplug.targets.host.settings import DockerSettings
 
 log = logging.getLogger("devplug")
@@ -32,16 +32,12 @@ class OwnerTracker:
         self, engine: Engine, api: DockerApi, containers: Containers, settings: DockerSettings
     ) -> None:
         self.wake = asyncio.Event()
-        self.in_flight: Set[str] = set()  # leases that are being made
-        self._engine, self._api, self._containers, self._settings = (
-            engine,
-            api,
-            containers,
-            settings,
-        )
+        self.in_flight: Set[str] = set()  # launches that are being made
+        self._engine, self._api, self._containers = engine, api, containers
+        self._leases, self._settings = engine.leases, settings
         self._died_at: dict[str, float] = {}
         self._ending: set[str] = set()
-        self._stillborn: dict[str, None] = {}  # ended without a container
+        self._never_created: dict[str, None] = {}  # ended without a container
         self._pidfds: dict[str, int] = {}
 
     async def run(self) -> None:
@@ -49,30 +45,37 @@ class OwnerTracker:
             while True:
                 held = launches.held(self._engine)
                 for key in held.keys() - self.in_flight:
-                    with contextlib.suppress(Refusal):  # the ledger cannot be written: next time
-                        self._judge(held[key])
+                    self._judge(held[key])
                 self._forget(held.keys())
-                self._remove_latecomers()
+                self._remove_late_containers()
                 await woken(self.wake, self._settings.tick if held else None)
         finally:
             self._forget(set())
 
     def destroyed(self, container: str, label: str) -> None:
-        for key, lease in launches.held(self._engine).items():
-            if lease.terms.route == "run" and (lease.container or key) in (container, label):
-                self.end(lease)
+        for launch in launches.held(self._engine).values():
+            if launch.request.route == "run" and launch.is_for(container, label):
+                self.end(launch)
 
-    def end(self, lease: Lease) -> None:
+    def is_elsewhere(self, launch: Launch) -> bool:
+        """Whether its container is of another Docker engine than the one that has answered."""
+        here, known = self._containers.docker, launch.container in self._containers.all
+        other = bool(here and launch.docker) and launch.docker != here
+        return other and launch.request.route == "run" and not known
+
+    def end(self, launch: Launch) -> None:
         """Its volumes go first, so that they are not forgotten if Docker is away."""
-        key, edits = lease.terms.id, lease.edits
+        key, edits = launch.request.id, launch.edits
         if not (doomed := [one.name for one in (edits.volumes if edits else ()) if one.remove]):
-            lease.end()
+            self._leases.end(launch.lease)
         elif key not in self._ending:
             self._ending.add(key)
-            self._engine.services.tasks.spawn(self._end_with_volumes(lease, doomed))
+            self._engine.services.tasks.launch(
+                f"ending {key}", self._end_with_volumes(launch, doomed)
+            )
 
-    async def _end_with_volumes(self, lease: Lease, doomed: list[str]) -> None:
-        key, problems = lease.terms.id, self._engine.services.problems
+    async def _end_with_volumes(self, launch: Launch, doomed: list[str]) -> None:
+        key, problems = launch.request.id, self._engine.services.problems
         while doomed:
             others = (
                 one.edits
@@ -85,65 +88,69 @@ class OwnerTracker:
                     await self._api.remove("volume", doomed[-1])
                 doomed.pop()
             except Refusal as error:
-                problems.report(key, f"{error}; allocation {key} is held until it can", "nothing")
+                message = f"{error}; allocation {key} is held until it can"
+                problems.report("VolumeLeft", key, message, "nothing")
                 await asyncio.sleep(4 * self._settings.tick)
-        problems.clear(key)
-        lease.end()
+        problems.clear("VolumeLeft", key)
+        self._leases.end(launch.lease)
         self._ending.discard(key)
 
-    def _judge(self, lease: Lease) -> None:
-        terms, caller = lease.terms, lease.caller
-        if terms.route == "process":
-            self._watch(lease)
+    def _judge(self, launch: Launch) -> None:
+        request, caller = launch.request, launch.caller
+        if request.route == "process":
+            self._watch(launch)
             pid, gone = str(caller.pid), not caller.alive
             owner: Owner | None = Owner(kind="process", id=pid, namespace=caller.user, name=pid)
-        elif terms.route == "runtime":
-            owner, containers = self._container(lease, ""), self._containers
+        elif request.route == "runtime":
+            owner, containers = self._container(launch, ""), self._containers
             # Docker tries a restart only once, so the devices must not go to a waiter in between.
             restarts = owner and containers.listed_at and containers.all[owner.id].running
-            gone = not restarts and _is_removed(terms.bundle)
+            gone = not restarts and _is_removed(request.bundle)
         else:
-            owner = self._container(lease, caller.user)
-            absent = owner is None and self._containers.listed_at is not None
-            gone = absent and (bool(lease.container) or self._stillbirth(lease))
+            owner = self._container(launch, caller.user)
+            listed = self._containers.listed_at is not None
+            absent = owner is None and listed and not self.is_elsewhere(launch)
+            gone = absent and (bool(launch.container) or self._was_never_created(launch))
         if gone:
-            self.end(lease)
+            self.end(launch)
         elif owner:
-            lease.assign(owner)
+            self._leases.assign(launch.lease, owner)
+            if request.route == "run":
+                self._leases.note(launch.lease, docker=self._containers.docker)
 
-    def _container(self, lease: Lease, user: str) -> Owner | None:
-        """The label counts only until the container is known: `docker commit` copies labels."""
-        every, key = self._containers.all, lease.container or lease.terms.container
-        labelled = (one for one in every.values() if one.lease == lease.terms.id)
+    def _container(self, launch: Launch, user: str) -> Owner | None:
+        every, key = self._containers.all, launch.container or launch.request.container
+        labelled = (one for one in every.values() if one.label == launch.request.id)
         found = every.get(key) if key else next(labelled, None)
         return found and Owner(kind="container", id=found.id, namespace=user, name=found.name)
 
-    def _stillbirth(self, lease: Lease) -> bool:
+    def _was_never_created(self, launch: Launch) -> bool:
         """A request to create the container may outlive its client, so Docker is asked later."""
-        key, now = lease.terms.id, time.monotonic()
-        if lease.caller.alive:
+        key, now = launch.request.id, time.monotonic()
+        if launch.caller.alive:
             return False
         due = self._died_at.setdefault(key, now) + self._settings.launch_grace
         if (self._containers.listed_at or 0) > due:
-            self._stillborn = dict.fromkeys([*self._stillborn, key][-_MAX_REMEMBERED:])
+            self._never_created = dict.fromkeys([*self._never_created, key][-_MAX_REMEMBERED:])
             return True
         if now > due:
             self._containers.stale.set()
         return False
 
-    def _remove_latecomers(self) -> None:
+    def _remove_late_containers(self) -> None:
         """Such a container has never run, and starting it would give its devices two owners."""
         for one in self._containers.all.values():
-            if one.lease in self._stillborn and one.state == "created":
-                del self._stillborn[one.lease]
+            if one.label in self._never_created and one.state == "created":
+                del self._never_created[one.label]
                 log.warning("removing %s, which was created after its launch had died", one.name)
-                self._engine.services.tasks.spawn(self._api.remove("container", one.id))
+                removal = self._api.remove("container", one.id)
+                self._engine.services.tasks.launch(f"removing {one.name}", removal)
 
-    def _watch(self, lease: Lease) -> None:
+    def _watch(self, launch: Launch) -> None:
         """Hear of the process's end at once. Without pidfds, the next tick finds it."""
-        if (key := lease.terms.id) not in self._pidfds:
+        if (key := launch.request.id) not in self._pidfds:
             with contextlib.suppress(OSError, AttributeError):  # an old kernel, a portable Python
-                self._pidfds[key] = os.pidfd_open(lease.caller.pid)
+                self._pidfds[key] = os.pidfd_open(launch.caller.pid)
                 asyncio.get_running_loop().add_reader(self._pidfds[key], self._exited, key)
 
     def _exited(self, key: str) -> None:

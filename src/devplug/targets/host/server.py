@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from devplug.engine.tasks import Tasks
-from devplug.ledger.records import to_json
+from devplug.ledger.rows import to_json
 from devplug.linux.processes import fingerprint
 from devplug.linux.sockets import peer
 from devplug.model.errors import BadInput, Refusal

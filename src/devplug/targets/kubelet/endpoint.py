@@ -14,11 +14,12 @@ import grpc
 
 from devplug.engine.services import Services
 from devplug.engine.tasks import back_off, woken
+from devplug.kubelet.timeouts import Timeouts
 from devplug.linux.sockets import identity, socket_name
 from devplug.linux.watch import Watcher
 from devplug.targets.kubelet import registration
 from devplug.targets.kubelet.service import Service
-from devplug.targets.kubelet.settings import KubeletSettings, Timeouts
+from devplug.targets.kubelet.settings import KubeletSettings
 from devplug.targets.kubelet.siblings import POLL, Siblings
 from devplug.wire import rpc
 
@@ -54,7 +55,12 @@ class _Attempt:
 
 class Endpoint:
     def __init__(
-        self, service: Service, settings: KubeletSettings, services: Services, watcher: Watcher
+        self,
+        service: Service,
+        settings: KubeletSettings,
+        services: Services,
+        watcher: Watcher,
+        give_up: Callable[[str], None],
     ) -> None:
         self.service = service
         self.registered = self.renewal_asked = False
@@ -62,7 +68,7 @@ class Endpoint:
         self.wake = asyncio.Event()
         self._settings, self._services, self._watcher = settings, services, watcher
         self._path = settings.socket_dir / socket_name(service.resource, os.urandom(3).hex())
-        self._direct = settings.route == "direct"
+        self._direct, self._give_up = settings.route == "direct", give_up
 
     async def run(self) -> None:
         delays, pause, kubelet = back_off(0.005, 5), 0.0, None
@@ -76,14 +82,14 @@ class Endpoint:
                 if streamed and time.monotonic() - began - pause > _STABLE:
                     delays, self._failures = back_off(0.005, 5), 0
                 elif (most := self._settings.most_failures) and self._failures >= most:
-                    self._services.give_up(
+                    self._give_up(
                         f"the kubelet dropped {self.service.resource} {self._failures} times in "
                         "a row; check its log"
                     )
                 # The kubelet must see the old stream end first, or it drops the new one instead.
                 pause = next(delays) + (0.05 if streamed else 0)
         finally:
-            self._services.problems.forget(self)
+            self._services.problems.forget("NotRegistered", self.service.resource)
 
     def _kubelet(self) -> object:
         """Changes when the kubelet restarts; None while there is nowhere to register."""
@@ -171,7 +177,7 @@ class Endpoint:
         if not attempt.opened:
             return None
         self.registered = True
-        self._services.problems.clear(self)
+        self._services.problems.clear("NotRegistered", resource)
         self._services.metrics.registrations[resource,] += 1
         log.info("registered %s", resource)
         while not (why := lost() or outdated()):
@@ -180,4 +186,5 @@ class Endpoint:
         return None
 
     def _report(self, why: str) -> None:
-        self._services.problems.report(self, f"{self.service.resource} is not registered: {why}")
+        message = f"{self.service.resource} is not registered: {why}"
+        self._services.problems.report("NotRegistered", self.service.resource, message)

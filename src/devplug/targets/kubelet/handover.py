@@ -10,12 +10,13 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
+from devplug.engine.holds import Offer
 from devplug.kubelet.checkpoint import Checkpoint, Entry
+from devplug.kubelet.timeouts import Timeouts
 from devplug.model.allocations import Request
 from devplug.model.errors import Refusal
 from devplug.model.names import some
-from devplug.targets.kubelet.pods import Holdings, Pod
-from devplug.targets.kubelet.settings import Timeouts
+from devplug.targets.kubelet.pods import Pod, PodIndex
 
 _FORGOTTEN = "the kubelet has lost track of that"
 _UNCONFIRMED = "the kubelet wrote no checkpoint to show that it has ended"
@@ -23,9 +24,9 @@ _UNCONFIRMED = "the kubelet wrote no checkpoint to show that it has ended"
 
 class Handover:
     def __init__(
-        self, holdings: Holdings, checkpoint: Checkpoint, timeouts: Timeouts, timeout: float
+        self, index: PodIndex, checkpoint: Checkpoint, timeouts: Timeouts, timeout: float
     ) -> None:
-        self._holdings, self._checkpoint = holdings, checkpoint
+        self._index, self._checkpoint = index, checkpoint
         self._timeouts, self._timeout = timeouts, timeout
         self._offered_free: dict[str, set[str]] = {}
 
@@ -39,15 +40,15 @@ class Handover:
             return _only(request, unheld, required)
         entries = await self._checkpoint.fresh(self._timeouts.rewrite)
         holders = self._holders(resource, free, entries)
-        live = [pod for pod in holders if not self._holdings.has_left(pod, entries)]
+        live = [pod for pod in holders if not self._index.has_left(pod, entries)]
         stopping = [pod for pod in holders if pod.is_running()]
         for avoided in (live + stopping, live):
             if len(usable := free - _ids(avoided, resource)) + len(required) >= request.count:
                 return _only(request, usable, required)
         return request
 
-    async def clear(self, resource: str, ids: Sequence[str]) -> None:
-        """End the allocations that are in the way, or raise Refusal."""
+    async def clear(self, resource: str, ids: Sequence[str]) -> set[str]:
+        """End the allocations that are in the way, and give the IDs to reuse. Raises Refusal."""
         offered_free = self._offered_free.pop(resource, set())
         await self._end_unrecorded(resource, ids)
         entries = self._checkpoint.read()
@@ -58,7 +59,7 @@ class Handover:
         gone = [
             pod
             for pod in holders
-            if self._holdings.has_left(pod, entries if pod.uid else self._checkpoint.read())
+            if self._index.has_left(pod, entries if pod.uid else self._checkpoint.read())
         ]
         for pod in holders:
             shared = sorted(_ids([pod], resource).intersection(ids))
@@ -70,28 +71,37 @@ class Handover:
                     f"{resource} {some(shared)} is held by {pod.owner}, and {cause}; "
                     "create this pod again"
                 )
-        self._holdings.end(gone)
+        self._index.end(gone)
+        return _ids([pod for pod in holders if pod not in gone], resource)
+
+    async def wait_for_holders(self, offer: Offer, ids: Sequence[str]) -> None:
+        """In place of `clear` for a plugin without a ledger, where the kubelet's word counts."""
+        resource, by_id = offer.pool.resource, offer.pool.by_id
+        pods = self._index.pods(self._checkpoint.read())
+        self._index.end(pod for pod in pods if not pod.uid and _ids([pod], resource))
+        unshared = {key for key in ids if not by_id[key].replica_ids}
+        for pod in pods:
+            if pod.uid and pod.holds(resource, unshared):
+                await self._wait_for_exit(pod, resource, sorted(_ids([pod], resource) & unshared))
 
     async def _end_unrecorded(self, resource: str, ids: Sequence[str]) -> None:
         """An answer that was lost may be asked for again under other IDs, so undo it first."""
 
         def unrecorded(entries: list[Entry] | None) -> list[Pod]:
-            ownerless = (pod for pod in self._holdings.pods(entries) if pod.uid is None)
+            ownerless = (pod for pod in self._index.pods(entries) if pod.uid is None)
             return [pod for pod in ownerless if _ids([pod], resource) - {*ids}]
 
         if earlier := unrecorded(self._checkpoint.read()):
             entries = await self._checkpoint.fresh(self._timeouts.rewrite)
             if entries is not None:
-                self._holdings.end([pod for pod in unrecorded(entries) if pod in earlier])
+                self._index.end([pod for pod in unrecorded(entries) if pod in earlier])
 
     async def _may_reuse(
         self, pod: Pod, resource: str, ids: list[str], offered_free: set[str]
     ) -> bool:
         """Only the pod under admission can, and only its init containers' devices."""
-        pods = [other for other in self._holdings.pods(None) if other.uid]
-        latest = max(
-            pods, key=lambda other: max(one.created for _, one in other.holdings), default=None
-        )
+        pods = [other for other in self._index.pods(None) if other.uid and other.durable]
+        latest = max(pods, key=lambda other: other.durable[-1].order, default=None)
         if pod is not latest or pod.listed.intersection(pod.holds(resource, set(ids))):
             return False
         if not offered_free.isdisjoint(ids):
@@ -116,11 +126,11 @@ class Handover:
         self, resource: str, ids: Sequence[str] | set[str], entries: list[Entry] | None
     ) -> list[Pod]:
         wanted = set(ids)
-        return [pod for pod in self._holdings.pods(entries) if pod.holds(resource, wanted)]
+        return [pod for pod in self._index.pods(entries) if pod.holds(resource, wanted)]
 
 
 def _ids(pods: list[Pod], resource: str) -> set[str]:
-    allocations = (record.allocation for pod in pods for _, record in pod.holdings)
+    allocations = (record.allocation for pod in pods for record in pod.records)
     return {key for one in allocations if one.resource == resource for key in one.ids}
 
 

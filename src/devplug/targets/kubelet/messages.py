@@ -1,7 +1,12 @@
 """The model's values as the kubelet's messages."""
 
+import base64
+from collections.abc import Iterable
+
+from google.protobuf.message import DecodeError
+
 from devplug.engine.holds import Offer
-from devplug.model.edits import Edits
+from devplug.model.edits import DeviceNode, Edits
 from devplug.model.errors import Refusal
 from devplug.wire import deviceplugin_pb2 as pb
 from devplug.wire.rpc import MAX_MESSAGE
@@ -17,7 +22,7 @@ def device_list(offer: Offer) -> bytes:
     add = message.devices.add
     # Sorted, so that a plugin which finds the same devices in another order causes no update.
     for key, device in sorted(offer.pool.by_id.items()):
-        healthy = not offer.trouble(device)
+        healthy = not offer.hold(key)
         entry = add(id=key, health="Healthy" if healthy else "Unhealthy")
         room += healthy * _UNHEALTHY_EXTRA
         if device.numa is not None:
@@ -37,13 +42,34 @@ def keep_listed(previous: bytes, offer: Offer) -> bytes:
     """The last list that fitted, with today's health, so that running pods keep their IDs."""
     message = pb.ListAndWatchResponse.FromString(previous)
     for entry in message.devices:
-        device = offer.pool.by_id.get(entry.id)
-        entry.health = "Healthy" if device and not offer.trouble(device) else "Unhealthy"
+        healthy = entry.id in offer.pool.by_id and not offer.hold(entry.id)
+        entry.health = "Healthy" if healthy else "Unhealthy"
     return message.SerializeToString()
 
 
-def add_edits(response: pb.AllocateResponse, edits: Edits) -> None:
-    answer = response.container_responses.add()
+def allocate_response(containers: Iterable[Edits]) -> bytes:
+    response = pb.AllocateResponse()
+    for edits in containers:
+        _add_edits(response.container_responses.add(), edits)
+    if len(encoded := response.SerializeToString()) > MAX_MESSAGE:
+        raise Refusal(
+            f"the answer needs {len(encoded):,} bytes, and the kubelet takes {MAX_MESSAGE:,} "
+            "(4 MiB); give a container fewer nodes, mounts or variables"
+        )
+    return encoded
+
+
+def given_nodes(answer: str) -> Edits | None:
+    """From a container's answer as the checkpoint has it, which may be any plugin's."""
+    try:
+        stored = pb.ContainerAllocateResponse.FromString(base64.b64decode(answer))
+        paths = {one.host_path for one in stored.devices}
+        return Edits(nodes=[*map(DeviceNode, sorted(paths))]) if answer else None
+    except (ValueError, DecodeError):
+        return None
+
+
+def _add_edits(answer: pb.ContainerAllocateResponse, edits: Edits) -> None:
     for node in edits.nodes:
         answer.devices.add(
             host_path=node.host_path,

@@ -5,20 +5,21 @@ A pod is gone when all of these hold, and have held for a grace time:
 - List does not name it (or its processes were seen to end), on a kubelet that has settled;
 - a checkpoint written after that List lacks it (List omits init containers, and is empty until
   a restarted kubelet has heard from the API server).
+
+Nothing is released for a plugin without a ledger, so its pods are judged without a List.
 """
 
 import asyncio
-import contextlib
 import dataclasses
 import logging
 import time
 
+from devplug.engine.core import Engine
 from devplug.engine.tasks import woken
-from devplug.kubelet.checkpoint import Checkpoint
+from devplug.kubelet.checkpoint import Checkpoint, Entry
 from devplug.kubelet.podresources import Listing, PodName, PodResources
-from devplug.model.errors import Refusal
-from devplug.targets.kubelet.pods import Holdings, Pod
-from devplug.targets.kubelet.settings import Timeouts
+from devplug.kubelet.timeouts import Timeouts
+from devplug.targets.kubelet.pods import Pod, PodIndex
 
 log = logging.getLogger("devplug")
 
@@ -26,29 +27,39 @@ log = logging.getLogger("devplug")
 class OwnerTracker:
     def __init__(
         self,
-        holdings: Holdings,
+        engine: Engine,
+        index: PodIndex,
         checkpoint: Checkpoint,
         pod_resources: PodResources,
         timeouts: Timeouts,
     ) -> None:
-        self.wake = asyncio.Event()
-        self._holdings, self._checkpoint = holdings, checkpoint
+        self._engine, self._index, self._checkpoint = engine, index, checkpoint
         self._pod_resources, self._timeouts = pod_resources, timeouts
+        self._wake = asyncio.Event()
+        self._pause: float | None = None
         self._listed_at = float("-inf")
 
-    async def run(self) -> None:
-        await self.wake.wait()
-        while True:
-            busy = True
-            with contextlib.suppress(Refusal):  # the ledger cannot be written: try again
-                busy = await self._look()
-            await woken(self.wake, self._timeouts.tick if busy else None)
+    def wake(self) -> None:
+        if self._pause != self._timeouts.tick:  # otherwise the next look is near
+            self._wake.set()
 
-    async def _look(self) -> bool:
-        """Whether there is anything left to look after."""
-        pods = self._holdings.pods(self._checkpoint.read())
+    async def run(self) -> None:
+        while True:
+            await woken(self._wake, self._pause)
+            self._pause = None
+            self._pause = await self._look()
+
+    async def _look(self) -> float | None:
+        """When to look again."""
+        entries, contested = self._checkpoint.read(), self._engine.is_contested()
+        settled, every, pods = self._pod_resources.settled(), self._index.pods(entries), []
+        for pod in every:
+            if pod.durable or (contested and pod.cgroup and not pod.cgroup.in_sight()):
+                pods.append(pod)
+            elif settled:
+                self._judge_without_list(pod, entries)
         idle = [pod for pod in pods if not pod.is_running()]
-        if not self._pod_resources.settled():
+        if not settled:
             for pod in pods:
                 pod.absent_since = None
         elif self._awaited(pods, idle) and self._pod_resources.safe():
@@ -57,14 +68,36 @@ class OwnerTracker:
             for pod in pods:
                 self._name(pod, listing)
             await self._judge(idle, pods, listing)
-        return bool(pods)
+        young = any(time.monotonic() - pod.first_seen < self._timeouts.unrecorded for pod in every)
+        if pods or young or (every and contested):
+            return self._timeouts.tick
+        return self._timeouts.poll if every else None
+
+    def _judge_without_list(self, pod: Pod, entries: list[Entry] | None) -> None:
+        """The kubelet may start a pod again, with no Allocate, while its checkpoint has it."""
+        now, leases = time.monotonic(), self._engine.leases
+        if pod.is_running():
+            leases.lapse(pod.records, lapsed=False)
+        elif not pod.ran and now - pod.first_seen < self._timeouts.unrecorded:
+            return  # it may be on its way
+        elif pod.cgroup is None:
+            self._index.end([pod])
+            if entries is None:
+                self._checkpoint.report_unreadable("devplug cannot tell which pods have devices")
+        elif entries is None or pod.is_in(entries):
+            leases.lapse(pod.records, lapsed=pod.cgroup.in_sight() and not pod.cgroup.exists())
+            pod.absent_since = None
+        else:
+            pod.absent_since = pod.absent_since or now
+            if pod.shows_its_end() or now - pod.absent_since >= self._timeouts.vanished:
+                self._index.end([pod])
 
     def _awaited(self, pods: list[Pod], idle: list[Pod]) -> bool:
         """A List can also harm other plugins' admissions, so make as few as possible."""
         timeouts, now = self._timeouts, time.monotonic()
         waited = now - self._listed_at
         for pod in pods:
-            if pod.uid and not all(one.is_announced(record) for one, record in pod.holdings):
+            if pod.uid and not self._engine.leases.is_announced(pod.durable):
                 return waited >= timeouts.quiet
         in_doubt = any(pod.absent_since or now - pod.last_active < timeouts.poll for pod in idle)
         return bool(idle) and waited >= (timeouts.relist if in_doubt else timeouts.poll)
@@ -74,7 +107,7 @@ class OwnerTracker:
         known, name = pod.owner, None
         if known is None:
             return
-        for _, record in pod.holdings:
+        for record in pod.records:
             allocation = record.allocation
             assert allocation.owner
             key = allocation.owner.container, allocation.resource, frozenset(allocation.ids)
@@ -85,17 +118,16 @@ class OwnerTracker:
             name = PodName(known.namespace, known.name)
         if listing is None and time.monotonic() - pod.first_seen < self._timeouts.unrecorded:
             return
-        for allocator, record in pod.holdings:
-            owner = record.allocation.owner
-            if name and owner and not owner.name:
-                named = dataclasses.replace(owner, name=name.name, namespace=name.namespace)
-                allocator.ledger.amend(record, owner=named)
-            allocator.announce(record)
+        for record in pod.records:
+            owner = record.allocation.owner or known
+            if name and not owner.name:
+                owner = dataclasses.replace(owner, name=name.name, namespace=name.namespace)
+            self._engine.leases.assign([record], owner, announce=record.durable)
 
     async def _judge(self, idle: list[Pod], pods: list[Pod], listing: Listing | None) -> None:
         missing = [pod for pod in idle if listing and not _is_listed(pod, pods, listing)]
         entries = await self._checkpoint.fresh(self._timeouts.rewrite) if missing else None
-        current = self._holdings.pods(entries)  # an ownerless allocation may have found its pod
+        current = self._index.pods(entries)  # an ownerless allocation may have found its pod
         now, gone = time.monotonic(), []
         for pod in idle:
             if entries is None or pod not in missing or pod not in current or pod.is_in(entries):
@@ -109,7 +141,7 @@ class OwnerTracker:
             pod.absent_since = pod.absent_since or now
             if now - pod.absent_since >= grace and not pod.is_running():
                 gone.append(pod)
-        self._holdings.end(gone)
+        self._index.end(gone)
 
 
 def _is_listed(pod: Pod, pods: list[Pod], listing: Listing) -> bool:

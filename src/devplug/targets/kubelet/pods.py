@@ -1,19 +1,15 @@
-"""The ledgers' allocations, tied to the pods that the kubelet's checkpoint names."""
+"""The engine's allocations, tied to the pods that the kubelet's checkpoint names."""
 
-import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 
-from devplug.engine.core import Engine, Holding
+from devplug.engine.core import Engine
+from devplug.engine.leases import Ask, LeaseOptions, Record
 from devplug.kubelet.checkpoint import Entry
-from devplug.ledger.records import Record
 from devplug.linux.cgroups import PodCgroup
 from devplug.model.allocations import Owner
-from devplug.model.errors import Refusal
-from devplug.targets.kubelet.messages import ACCEPTS
-
-log = logging.getLogger("devplug")
+from devplug.targets.kubelet.messages import ACCEPTS, given_nodes
 
 
 @dataclass(eq=False)
@@ -22,24 +18,28 @@ class Pod:
 
     uid: str | None = None
     cgroup: PodCgroup | None = None
-    holdings: list[Holding] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
     first_seen: float = field(default_factory=time.monotonic)
-    last_active: float = field(default_factory=time.monotonic)  # admitted, or seen running
+    last_active: float = field(default_factory=time.monotonic)  # or seen running
     ran: bool = False  # its processes have been seen, so their end can be believed
     listed: set[Record] = field(default_factory=set)  # not of init containers, which List omits
     absent_since: float | None = None
     vouched_by: object = None  # the run of the kubelet whose checkpoint last showed it
 
     @property
+    def durable(self) -> list[Record]:
+        return [one for one in self.records if one.durable]
+
+    @property
     def owner(self) -> Owner | None:
         """With the pod's name, if any of its allocations has learned it."""
-        owners = (record.allocation.owner for _, record in self.holdings)
+        owners = (record.allocation.owner for record in self.records)
         return max(filter(None, owners), key=lambda owner: owner.name, default=None)
 
-    def holds(self, resource: str, ids: set[str]) -> list[Record]:
+    def holds(self, resource: str, ids: Set[str]) -> list[Record]:
         return [
             record
-            for _, record in self.holdings
+            for record in self.records
             if record.allocation.resource == resource and not ids.isdisjoint(record.allocation.ids)
         ]
 
@@ -56,36 +56,56 @@ class Pod:
     def is_in(self, entries: list[Entry]) -> bool:
         return any(entry.pod == self.uid for entry in entries)
 
-    def shares_with(self, other: "Pod") -> bool:
-        held = (record.allocation for _, record in self.holdings)
-        return other is not self and any(other.holds(one.resource, {*one.ids}) for one in held)
 
-
-class Holdings:
+class PodIndex:
     def __init__(self, engine: Engine, kubelet: Callable[[], object]) -> None:
-        self._engine, self._kubelet = engine, kubelet
+        self.unserved: list[Entry] = []  # of resources that this daemon does not offer
+        self._engine, self._leases, self._kubelet = engine, engine.leases, kubelet
         self._pods: dict[object, Pod] = {}
+        self._learned: object = None
+
+    def learn(self, entries: list[Entry] | None) -> None:
+        """Give each new entry to the newest ownerless allocation of its IDs, or adopt it."""
+        resources = self._engine.resources
+        if entries is None or self._learned == (entries, resources):
+            return
+        self._learned = entries, dict(resources)  # first, since the engine calls back
+        claimed = set[tuple[str, str, str, frozenset[str]]]()
+        waiting: dict[tuple[str, frozenset[str]], list[Record]] = {}
+        for record in self._leases.records():
+            key = record.allocation.resource, frozenset(record.allocation.ids)
+            if owner := record.allocation.owner:
+                claimed.add((owner.id, owner.container, *key))
+            elif record.state == "held":
+                waiting.setdefault(key, []).append(record)
+        new = [entry for entry in entries if entry.ids and entry[:4] not in claimed]
+        self.unserved = [entry for entry in new if entry.resource not in resources]
+        for entry in (one for one in new if one.resource in resources):
+            owner = Owner(kind="pod", id=entry.pod, container=entry.container)
+            if queue := waiting.get((entry.resource, entry.ids)):
+                self._leases.assign([queue.pop()], owner, announce=False)
+            else:  # made by the plugin that devplug replaced, or before the state was lost
+                asks = [Ask(entry.resource, sorted(entry.ids))]
+                self._leases.adopt(
+                    asks, LeaseOptions(ACCEPTS, owner=owner), given_nodes(entry.answer)
+                )
 
     def pods(self, entries: list[Entry] | None) -> list[Pod]:
         """Every pod with an allocation, after learning what the checkpoint has to tell."""
-        try:
-            self._match(entries or [])
-            self._engine.services.problems.clear(self)
-        except Refusal as error:
-            self._engine.services.problems.report(self, f"cannot record an owner: {error}")
-            raise
-        grouped: dict[object, list[Holding]] = {}
-        for holding in self._all():
-            if holding.record.state == "held":
-                owner = holding.record.allocation.owner
-                grouped.setdefault(owner.id if owner else holding.record, []).append(holding)
+        self.learn(entries)
+        grouped: dict[object, list[Record]] = {}
+        for record in self._leases.records():
+            if record.state in ("held", "lapsed"):
+                owner = record.allocation.owner
+                grouped.setdefault(owner.id if owner else record, []).append(record)
         self._pods = {key: self._pods.get(key) or self._new(key) for key in grouped}
-        kubelet, recorded = self._kubelet(), {entry.pod for entry in entries or ()}
+        recorded = {entry.pod for entry in entries or ()}
+        kubelet = recorded and self._kubelet()
         for key, pod in self._pods.items():
-            pod.holdings = grouped[key]
+            pod.records = grouped[key]
             if pod.uid in recorded:
                 pod.vouched_by = kubelet or "one that has stopped"
-                _withhold_superseded(pod)
+                self._withhold_superseded(pod)
         return list(self._pods.values())
 
     def has_left(self, pod: Pod, fresh: list[Entry] | None) -> bool:
@@ -96,62 +116,28 @@ class Holdings:
         believed = pod.shows_its_end() or pod.vouched_by in (None, self._kubelet())
         return fresh is not None and believed and not pod.is_in(fresh)
 
-    def end(self, gone: list[Pod]) -> None:
-        """Should two pods have come to hold one device, its release waits for both."""
-        staying = [pod for pod in self._pods.values() if pod.uid and pod not in gone]
-        for pod in gone:
-            if not any(map(pod.shares_with, staying)):
-                for allocator, record in pod.holdings:
-                    allocator.end(record)
+    def end(self, gone: Iterable[Pod]) -> None:
+        self._leases.end([record for pod in gone for record in pod.records])
 
     def _new(self, key: object) -> Pod:
-        return (
-            Pod(key, PodCgroup(self._engine.services.root, key)) if isinstance(key, str) else Pod()
-        )
+        root = self._engine.services.root
+        return Pod(key, PodCgroup(root, key)) if isinstance(key, str) else Pod()
 
-    def _all(self) -> list[Holding]:
-        return [
-            Holding(runner.allocator, record)
-            for runner in self._engine.runners.values()
-            if runner.inventory is not None
-            for record in runner.allocator.ledger.records()
-        ]
+    def _withhold_superseded(self, pod: Pod) -> None:
+        """The kubelet counts a container's earlier devices as free once it has given it others.
 
-    def _match(self, entries: list[Entry]) -> None:
-        """Give each entry that is new to the newest ownerless allocation of exactly its IDs."""
-        claimed = set()
-        waiting: dict[tuple[str, frozenset[str]], list[Holding]] = {}
-        for holding in self._all():
-            allocation = holding.record.allocation
-            key = allocation.resource, frozenset(allocation.ids)
-            if allocation.owner:
-                claimed.add(Entry(allocation.owner.id, allocation.owner.container, *key))
-            elif holding.record.state == "held":
-                waiting.setdefault(key, []).append(holding)
-        for entry in entries:
-            runner = self._engine.resources.get(entry.resource)
-            if entry in claimed or not (entry.ids and runner and runner.allocator.ledger.durable):
+        That happens when a static pod returns under its UID, or after a lost checkpoint, when the
+        container may still be using them. So they are kept from other pods until this one ends.
+        """
+        newest: dict[object, set[str]] = {}
+        for record in reversed(pod.records):
+            held = record.allocation
+            key = held.owner and held.owner.container, held.resource
+            if newest.setdefault(key, {*held.ids}) == {*held.ids} or record.trouble:
                 continue
-            owner = Owner(kind="pod", id=entry.pod, container=entry.container)
-            if queue := waiting.get((entry.resource, entry.ids)):
-                allocator, record = queue.pop()
-                allocator.ledger.amend(record, owner=owner)
-            else:  # made by the plugin that devplug replaced, or before the state was lost
-                log.info("adopting %s %s of %s", entry.resource, " ".join(entry.ids), owner)
-                runner.allocator.adopt(entry.resource, sorted(entry.ids), ACCEPTS, owner)
-
-
-def _withhold_superseded(pod: Pod) -> None:
-    """The kubelet counts a container's earlier devices as free once it has given it others.
-
-    That happens when a static pod returns under its UID, or after a lost checkpoint, when the
-    container may still be using them. So they are kept from other pods until this one ends.
-    """
-    newest = {
-        (record.allocation.owner.container, record.allocation.resource): record
-        for _, record in pod.holdings
-        if record.allocation.owner
-    }
-    for allocator, record in pod.holdings:
-        if record not in newest.values() and not record.trouble:
-            allocator.withhold(record, f"{pod.owner} was given other devices and may use both")
+            if record.state == "lapsed":
+                self._leases.end([record])
+            else:
+                self._leases.withhold(
+                    record, f"{pod.owner} was given other devices and may use both"
+                )

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import grpc
 
+from devplug.kubelet.paths import VERSION
 from devplug.wire import deviceplugin_pb2 as pb
 from devplug.wire import rpc
-
-VERSION = "v1beta1"
 
 
 async def register(kubelet_socket: Path, endpoint: str, resource: str) -> None:

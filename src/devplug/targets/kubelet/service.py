@@ -1,24 +1,19 @@
 """The DevicePlugin service of one resource."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import grpc
 
-from devplug.engine.allocator import Brief
 from devplug.engine.core import Engine
 from devplug.engine.holds import Offer
-from devplug.engine.preference import prefer
-from devplug.engine.runner import Runner
+from devplug.engine.leases import Ask, LeaseOptions
 from devplug.kubelet.podresources import PodResources
-from devplug.ledger.records import Record
 from devplug.model.allocations import Request
-from devplug.model.devices import Pool
+from devplug.model.edits import Edits
 from devplug.model.errors import HookFailed, Refusal
-from devplug.plugin import defines
 from devplug.targets.kubelet import messages
 from devplug.targets.kubelet.handover import Handover
 from devplug.wire import deviceplugin_pb2 as pb
@@ -26,8 +21,7 @@ from devplug.wire import rpc
 
 log = logging.getLogger("devplug")
 
-_BRIEF = Brief(messages.ACCEPTS)
-_MAX_CONTAINERS = 100  # the kubelet sends one, and each costs the ledger two syncs
+_MAX_CONTAINERS = 100  # the kubelet sends one
 
 Call = grpc.aio.ServicerContext[Any, Any]
 
@@ -43,6 +37,7 @@ class Ownership(NamedTuple):
     pod_resources: PodResources
     handover: Handover
     allocated: Callable[[], None]
+    groups: Callable[[Edits], Edits] | None = None
 
 
 class Service:
@@ -82,22 +77,21 @@ class Service:
     def update(self) -> None:
         """Follow the engine. Streams hear of it only if the list differs."""
         runner, problems = self._engine.resources.get(self.resource), self._engine.services.problems
-        offer = runner.offer(self.resource) if runner else Offer(Pool(self.resource, ()))
+        offer = self._engine.offer(self.resource)
         if runner:
-            plugin = runner.hooks.plugin
-            chooses = offer.pool.policy or defines(plugin, "prefer")
-            self.options = Options(
-                defines(plugin, "pre_start"), bool(chooses) or runner.allocator.ledger.durable
-            )
+            # Only a failed PreStartContainer keeps a container from restarting on an old answer.
+            moved = any(one.moved for one in self._engine.leases.records(self.resource))
+            chooses = bool(offer.pool.policy) or runner.defines("prefer") or runner.durable
+            self.options = Options(runner.defines("pre_start") or moved, chooses)
         if offer == self._offer:
             return
         self._offer = offer
         try:
             self._list = messages.device_list(offer)
-            problems.clear(self)
+            problems.clear("ListTooLong", self.resource)
         except Refusal as error:
             self._list = messages.keep_listed(self._list, offer)
-            problems.report(self, str(error))
+            problems.report("ListTooLong", self.resource, str(error))
         for stream in self._streams:
             stream.set()
 
@@ -141,67 +135,61 @@ class Service:
         if not (runner := self._engine.resources.get(self.resource)):
             return []
         request = Request(
-            pool=runner.offer(self.resource).pool,
+            pool=self._engine.offer(self.resource).pool,
             available=list(container.available_ids),
             required=list(container.must_include_ids),
             count=container.allocation_size,
         )
-        if runner.allocator.ledger.durable:
-            with contextlib.suppress(Refusal):  # Allocate will say what is wrong
-                request = await self._ownership.handover.narrow(request)
-        return await prefer(runner.hooks, request)
+        if runner.durable:
+            request = await self._ownership.handover.narrow(request)
+        return await self._engine.prefer(request)
 
-    async def _allocate(self, request: pb.AllocateRequest, call: Call) -> pb.AllocateResponse:
-        wanted = [list(container.ids) for container in request.container_requests]
+    async def _allocate(self, request: pb.AllocateRequest, call: Call) -> bytes:
+        asks = [Ask(self.resource, list(container.ids)) for container in request.container_requests]
         try:
             with self._ownership.pod_resources.admission():
-                return await self._allocate_all(self._runner(), wanted)
+                return await self._lease(asks) if asks else b""
         except Refusal as error:
             self._metrics.refusals[self.resource,] += 1
             await _fail(call, error)
 
-    async def _allocate_all(self, runner: Runner, wanted: list[list[str]]) -> pb.AllocateResponse:
-        allocator, resource, ownership = runner.allocator, self.resource, self._ownership
-        tracked = allocator.ledger.durable
-        response = pb.AllocateResponse()
-        made: list[Record] = []
-        if tracked:
-            if len(wanted) > _MAX_CONTAINERS:
-                raise Refusal(f"a request may have {_MAX_CONTAINERS} containers, not {len(wanted)}")
-            for ids in wanted:
-                runner.offer(resource).devices(ids)  # a bad request must end no allocation
-            await ownership.handover.clear(resource, [key for ids in wanted for key in ids])
-        try:
-            for ids in wanted:
-                record, edits = await allocator.allocate(resource, ids, _BRIEF)
-                made.append(record)
-                messages.add_edits(response, edits)
-        except BaseException:
-            for record in made:  # the kubelet will hear of none of them
-                allocator.end(record)
-            raise
-        for ids in wanted:
-            ownership.pod_resources.answered(resource, ids)
-            log.log(logging.INFO if tracked else logging.DEBUG, "allocated %s %s", resource, ids)
-        self._metrics.allocations[resource,] += len(wanted)
-        if tracked:
-            ownership.allocated()
-        return response
+    async def _lease(self, asks: list[Ask]) -> bytes:
+        engine, resource, ownership, answer = self._engine, self.resource, self._ownership, b""
+        durable, offer = engine.runner(resource).durable, engine.offer(resource)
+        if durable and len(asks) > _MAX_CONTAINERS:
+            raise Refusal(f"a request may have {_MAX_CONTAINERS} containers, not {len(asks)}")
+        for ask in asks:
+            offer.devices(ask.ids)  # a bad request must end no allocation
+        reused = ids = [key for ask in asks for key in ask.ids]
+        if durable:
+            reused = [*await ownership.handover.clear(resource, ids)]
+        else:
+            await ownership.handover.wait_for_holders(offer, ids)
+
+        def finish(edits: list[Edits]) -> list[Edits]:
+            nonlocal answer
+            given = map(ownership.groups, edits) if ownership.groups else edits
+            answer = messages.allocate_response(given)
+            return edits
+
+        await engine.leases.make(asks, LeaseOptions(messages.ACCEPTS, reused=reused, finish=finish))
+        for ask in asks:
+            ownership.pod_resources.answered(resource, ask.ids)
+        ownership.allocated()
+        return answer
 
     async def _pre_start(
         self, request: pb.PreStartContainerRequest, call: Call
     ) -> pb.PreStartContainerResponse:
+        leases, ids = self._engine.leases, list(request.ids)
+        live = (one for one in leases.records(self.resource) if one.state in ("held", "lapsed"))
+        newest = [one for one in live if {*one.allocation.ids} == {*ids}][-1:]
         try:
-            allocator = self._runner().allocator
-            await allocator.pre_start(self.resource, list(request.ids), messages.ACCEPTS)
+            options = LeaseOptions(messages.ACCEPTS)
+            await leases.pre_start(newest or leases.draft(Ask(self.resource, ids), options))
         except Refusal as error:
             await _fail(call, error)
         return pb.PreStartContainerResponse()
-
-    def _runner(self) -> Runner:
-        if not (runner := self._engine.resources.get(self.resource)):
-            raise Refusal(f"{self.resource} is no longer offered")
-        return runner
 
 
 async def _fail(call: Call, error: Refusal) -> NoReturn:

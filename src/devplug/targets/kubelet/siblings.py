@@ -29,11 +29,14 @@ class Siblings:
         """A devplug that is killed leaves its socket in place, which causes no event."""
         return bool(self._missing_since) or any(one.startswith(self._prefix) for one in self._known)
 
+    def alive(self) -> set[str]:
+        with contextlib.suppress(OSError):
+            return {path.name for path in self._own.parent.glob("*.sock") if self._serves(path)}
+        return set()
+
     def one_has_gone(self) -> bool:
         """A live instance renews its socket at times, so a short absence does not count."""
-        now, alive = time.monotonic(), set()
-        with contextlib.suppress(OSError):
-            alive = {path.name for path in self._own.parent.glob("*.sock") if self._serves(path)}
+        now, alive = time.monotonic(), self.alive()
         self._known |= alive
         self._missing_since = {
             one: self._missing_since.get(one, now) for one in self._known - alive

@@ -1,79 +1,88 @@
 """One endpoint for each of the engine's resources, as they come and go."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Set
+from functools import partial
 
 from devplug.engine.core import Engine
-from devplug.engine.holds import Offer
+from devplug.engine.surroundings import Target, Use
 from devplug.engine.tasks import cancel
-from devplug.kubelet.checkpoint import Checkpoint, InUse
+from devplug.kubelet.checkpoint import Checkpoint, Entry, InUse
 from devplug.kubelet.podresources import PodResources
-from devplug.ledger.records import Record
-from devplug.linux.sockets import check_room, identity
+from devplug.linux.cgroups import PodCgroup
+from devplug.linux.sockets import check_room, socket_name
 from devplug.linux.watch import Watcher
 from devplug.targets.kubelet.endpoint import Endpoint
 from devplug.targets.kubelet.handover import Handover
 from devplug.targets.kubelet.owners import OwnerTracker
-from devplug.targets.kubelet.pods import Holdings
+from devplug.targets.kubelet.pods import PodIndex
 from devplug.targets.kubelet.service import Ownership, Service
 from devplug.targets.kubelet.settings import KubeletSettings
+from devplug.targets.kubelet.siblings import Siblings
 
 _LINGER = 1.0  # time for a vanished resource's empty list to reach the kubelet
 
 
-class KubeletTarget:
-    def __init__(self, engine: Engine, settings: KubeletSettings) -> None:
+class KubeletTarget(Target):
+    keeps_count = shares_nodes = True
+
+    def __init__(
+        self, engine: Engine, settings: KubeletSettings, give_up: Callable[[str], None]
+    ) -> None:
         check_room(settings.socket_dir)
         services, timeouts = engine.services, settings.timeouts
-        self._engine, self._settings = engine, settings
+        self._engine, self._settings, self._give_up = engine, settings, give_up
         self._endpoints: dict[str, Endpoint] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._leaving: dict[str, asyncio.TimerHandle] = {}
         self._watcher = Watcher(self._wake_endpoints, suffix=".sock")
-        checkpoint = Checkpoint(settings.checkpoint, self._resend, services.problems)
-        holdings = Holdings(engine, lambda: identity(settings.kubelet_socket))
-        self._pod_resources = PodResources(settings, checkpoint, services.problems)
-        self._tracker = OwnerTracker(holdings, checkpoint, self._pod_resources, timeouts)
-        handover = Handover(holdings, checkpoint, timeouts, services.timing.hook_timeout)
-        self._ownership = Ownership(self._pod_resources, handover, self._tracker.wake.set)
+        self._in_use = InUse(settings.checkpoint, services.root)
+        self._checkpoint = Checkpoint(settings.checkpoint, self._resend, services.problems)
+        self._pod_resources = pod_resources = PodResources(
+            settings.pod_resources_socket, self._checkpoint, timeouts, services.problems
+        )
+        self._index = PodIndex(engine, pod_resources.kubelet)
+        self._tracker = OwnerTracker(engine, self._index, self._checkpoint, pod_resources, timeouts)
+        handover = Handover(self._index, self._checkpoint, timeouts, services.timing.hook_timeout)
+        self._ownership = Ownership(pod_resources, handover, self._tracker.wake)
         self._tracking = services.tasks.keep("tracking owners", self._tracker.run)
-        engine.on_change = self._follow
-        services.in_use = InUse(settings.checkpoint, services.root)
-        services.renew = self._renew
 
-    async def open(self, status: Callable[[], dict[str, Any]]) -> None:
-        """Sockets open as resources appear."""
+    def review(self) -> None:
+        self._index.learn(self._checkpoint.read())
 
-    def offer(self, resource: str) -> Offer:
-        return self._engine.resources[resource].offer(resource)
+    def uses(self) -> Iterator[Use]:
+        """A pod's resource may have been renamed while no daemon had a record of it."""
+        for entry in self._index.unserved:
+            why = f"held under another name, in {entry.resource}, by the pod {entry.pod}"
+            yield Use(
+                self._engine.occupancy.index.traces("", entry.ids),
+                why,
+                partial(self._is_left_over, entry),
+            )
 
-    def describe(self, record: Record) -> dict[str, Any]:
-        return {}
-
-    def queue(self) -> list[dict[str, Any]]:
-        return []
+    def in_use(self, running: bool) -> Mapping[str, Set[str]]:
+        return self._in_use(running)
 
     def serves(self, resource: str) -> bool:
         return resource in self._endpoints and self._endpoints[resource].registered
 
     async def close(self) -> None:
-        self._engine.on_change = lambda: None
         for timer in self._leaving.values():
             timer.cancel()
         await cancel(self._tracking)
-        await self._pod_resources.admissions_done(timeout=5)  # a cut Allocate rejects its pod
+        # An Allocate that is cut off rejects its pod.
+        await self._pod_resources.admissions_done(self._engine.services.timing.drain)
         await cancel(*self._tasks.values())
         self._watcher.close()
 
-    def _follow(self) -> None:
+    def changed(self) -> None:
         resources, services = self._engine.resources, self._engine.services
         for resource in resources:
             if timer := self._leaving.pop(resource, None):
                 timer.cancel()
             if resource not in self._endpoints:
                 service = Service(resource, self._engine, self._ownership)
-                endpoint = Endpoint(service, self._settings, services, self._watcher)
+                endpoint = Endpoint(service, self._settings, services, self._watcher, self._give_up)
                 self._endpoints[resource] = endpoint
                 self._tasks[resource] = services.tasks.keep(f"serving {resource}", endpoint.run)
         for resource, endpoint in self._endpoints.items():
@@ -84,14 +93,20 @@ class KubeletTarget:
             if resource not in resources and resource not in self._leaving:
                 loop = asyncio.get_running_loop()
                 self._leaving[resource] = loop.call_later(_LINGER, self._drop, resource)
-        if any(runner.allocator.ledger.durable for runner in resources.values()):
-            self._tracker.wake.set()
+        self._tracker.wake()
+
+    def _is_left_over(self, entry: Entry) -> bool:
+        """Whether the pod is there, and no other program offers its resource beside ours."""
+        cgroup = PodCgroup(self._engine.services.root, entry.pod)
+        socket = self._settings.socket_dir / socket_name(entry.resource, "")
+        there = cgroup.exists() or not cgroup.in_sight()
+        return there and not Siblings(socket, entry.resource).alive()
 
     def _drop(self, resource: str) -> None:
         del self._leaving[resource], self._endpoints[resource]
         self._tasks.pop(resource).cancel()
 
-    def _renew(self) -> None:
+    def renew(self) -> None:
         for endpoint in self._endpoints.values():
             endpoint.renewal_asked = True
         self._wake_endpoints()
@@ -105,5 +120,5 @@ class KubeletTarget:
         return any(
             self.serves(resource) and self._endpoints[resource].service.resend()
             for resource, runner in self._engine.resources.items()
-            if runner.allocator.ledger.durable
+            if runner.durable or self._engine.is_contested()
         )

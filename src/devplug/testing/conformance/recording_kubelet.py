@@ -10,8 +10,8 @@ from pathlib import Path
 import grpc
 
 from devplug.daemon import defaults
+from devplug.kubelet.paths import VERSION
 from devplug.model.names import check_resource
-from devplug.targets.kubelet.registration import VERSION
 from devplug.testing.client import Client
 from devplug.testing.kubelet import Kubelet
 from devplug.testing.manager import Manager

@@ -1,0 +1,148 @@
+"""The machine as the engine sees it: its nodes, and what the other daemons on it hold."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+from devplug.daemon import defaults
+from devplug.daemon.exclusion import Exclusion
+from devplug.daemon.settings import TARGETS, Settings
+from devplug.engine.core import Engine
+from devplug.engine.surroundings import Use
+from devplug.kubelet.checkpoint import Checkpoint
+from devplug.ledger.copies import Copies, Copy
+from devplug.linux import nodes
+from devplug.linux.cgroups import PodCgroup
+from devplug.linux.watch import Watcher
+from devplug.model.footprint import Resolved
+
+
+def copies_of(settings: Settings) -> Copies:
+    """A private directory lets a daemon recover from the loss of its whole state directory."""
+    private = [Path(f"{settings.docker.socket}.held")] if settings.docker else []
+    private += [settings.dra.cdi_dir / "devplug-held"] if settings.dra else []
+    shared = defaults.status_dirs(settings.kubelet.plugin_dir, settings.state_dir)
+    return Copies(settings.target, settings.state_dir, shared, private)
+
+
+class LocalMachine:
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self.boot, self.has_rivals = nodes.boot_id(settings.root), False
+        self._engine, self._settings, self._copies = engine, settings, engine.ledger.copies
+        self._exclusion = Exclusion(settings)
+        self._checkpoint = Checkpoint(settings.kubelet.checkpoint, bool, engine.services.problems)
+        self._others = [one for one in TARGETS if one != settings.target]
+        self._directories: list[Path] | None = None
+        self._found: list[Copy] = []
+        self._seen_with: object = None
+        # The kubelet writes its checkpoint beside the shared directory, for each container.
+        self._watcher = Watcher(self._notice, suffix=".json" if engine.target.keeps_count else "")
+
+    def close(self) -> None:
+        self._watcher.close()
+        self._exclusion.move_to(())
+
+    def resolve(self, paths: Iterable[str]) -> Resolved:
+        return nodes.resolve(self._settings.root, paths)
+
+    def exclusions(self, offered: Collection[str], held: Collection[str]) -> Mapping[str, str]:
+        if (seen_with := ({*offered}, dict(self._engine.ledger.plugins))) != self._seen_with:
+            self._seen_with = seen_with
+            self._read()
+        excluded = self._exclusion.update(offered, held)
+        messages = {key: f"{key} is not offered: {why}" for key, why in excluded.items()}
+        self._engine.services.problems.replace("Excluded", messages)
+        return excluded
+
+    def look(self) -> bool:
+        if self._copies.has_rivals(self._others):
+            self._read()
+        return self.has_rivals
+
+    def uses(self) -> Iterator[Use]:
+        for copy in self._found:
+            record, held = copy.record, copy.record.allocation
+            why = f"held by {held.owner or 'a new owner'} as {held.resource}"
+            if copy.target != self._settings.target:
+                why += f" on the {copy.target} target"
+            if copy.target == self._settings.target and self._copies.is_own(copy):
+                why += f", under the plugin name {record.plugin!r}"
+                why += "; serve it under that name until it has ended" * record.durable
+            elif copy.target != "kubelet":
+                why += f"; if no devplug serves that any more and it has ended, delete {copy.path}"
+            yield Use(record, why, partial(self._lasts, copy))
+
+    def _notice(self) -> None:
+        earlier = self._found, self._directories, self.has_rivals
+        self._read()
+        if earlier != (self._found, self._directories, self.has_rivals):
+            self._engine.changed()
+
+    def _read(self) -> None:
+        self._follow_directories()
+        for top in self._copies.shared:
+            for target in TARGETS:
+                self._watcher.add(top / target)
+        self.has_rivals = self._copies.has_rivals(self._others)
+        known = [one.allocation.id for one in self._engine.ledger.records()]
+        found = (one for target in TARGETS for one in self._copies.shared_by(target, known))
+        self._found = [one for one in found if self._counts(one)]
+
+    def _follow_directories(self) -> None:
+        """Kubernetes may be installed later. A plugin without a ledger gets no state directory."""
+        shared, state = (top.parent for top in (self._copies.shared[0], self._copies.shared[-1]))
+        with contextlib.suppress(OSError):
+            shared.mkdir(mode=0o700, exist_ok=True)
+        there = sorted({one.resolve() for one in (shared, state) if os.path.isdir(one)})
+        self._copies.announce()
+        if there != self._directories:
+            self._directories = there
+            self._exclusion.move_to(there)
+            self._engine.ledger.update(self._engine.ledger.records())
+
+    def _counts(self, copy: Copy) -> bool:
+        engine, record = self._engine, copy.record
+        if copy.target != self._settings.target:  # which shares no node on purpose
+            record.footprint = record.footprint and record.footprint._replace(beside=frozenset())
+            return record.state != "lapsed"
+        if self._copies.is_own(copy) and record.plugin in engine.ledger.plugins:
+            return False
+        if not record.durable and record.plugin not in engine.runners and self._is_over(copy):
+            self._copies.remove([record.allocation.id])
+            return False
+        # The kubelet's checkpoint has told this daemon of those in its own resources.
+        adopted = engine.target.keeps_count and record.allocation.resource in engine.resources
+        return not adopted and record.state != "lapsed"
+
+    def _lasts(self, copy: Copy) -> bool:
+        """A daemon that runs keeps its copies true. Without one, only a pod's end can be seen."""
+        engine, resource = self._engine, copy.record.allocation.resource
+        if self._is_served(copy):
+            beside = copy.target == self._settings.target and resource not in engine.resources
+            return not (beside and engine.target.shares_nodes)
+        return copy.target != "kubelet" or self._pod_lives(copy)
+
+    def _is_served(self, copy: Copy) -> bool:
+        return self._exclusion.is_offered(copy.record.allocation.resource, copy.target)
+
+    def _is_over(self, copy: Copy) -> bool:
+        on_its_way = copy.record.allocation.owner is None and self._is_served(copy)
+        return not (on_its_way or self._listed_pods(copy) or self._pod_lives(copy))
+
+    def _pod_lives(self, copy: Copy) -> bool:
+        root, owner = self._settings.root, copy.record.allocation.owner
+        if not PodCgroup(root, "").in_sight():
+            return bool(self._listed_pods(copy))
+        pods = [owner.id] if owner else self._listed_pods(copy)
+        return any(PodCgroup(root, uid).exists() for uid in pods)
+
+    def _listed_pods(self, copy: Copy) -> list[str]:
+        held = copy.record.allocation
+        return [
+            entry.pod
+            for entry in self._checkpoint.read() or ()
+            if (entry.resource, entry.ids) == (held.resource, frozenset(held.ids))
+            if held.owner is None or held.owner.id == entry.pod
+        ]

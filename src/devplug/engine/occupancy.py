@@ -1,0 +1,155 @@
+"""Decides which hardware is free, from the footprints of all that use it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from devplug.engine.holds import Hold
+from devplug.engine.surroundings import Machine, Use
+from devplug.ledger.records import Record
+from devplug.model.device_index import DeviceIndex, host_paths
+from devplug.model.devices import Device, Pool
+from devplug.model.footprint import Footprint, Resolved, conflict, grown, rebooted, shared, united
+from devplug.model.names import some
+
+Holds = dict[str, dict[str, Hold]]  # by resource and offered ID
+
+
+class Occupancy:
+    def __init__(self, machine: Machine, *, shares_nodes: bool) -> None:
+        self.holds: Holds = {}
+        self.has_polled_uses = False  # some holds end without an event
+        self._machine, self._shares_nodes = machine, shares_nodes
+        self._pools: Mapping[str, Pool] = {}
+        self._plugins: Mapping[str, str] = {}
+        self._resolved: dict[str, Sequence[str]] = {}
+        self._index: DeviceIndex | None = None
+
+    @property
+    def index(self) -> DeviceIndex:
+        """Built on use, so that an idle node's discoveries do not pay for it."""
+        if self._index is None:
+            self._index = DeviceIndex(self._pools, self._plugins, self._resolved)
+        return self._index
+
+    def offer(self, pools: Mapping[str, Pool], plugins: Mapping[str, str], found: Resolved) -> None:
+        self._pools, self._plugins, self._resolved, self._index = pools, plugins, dict(found), None
+
+    def is_outdated(self, devices: Iterable[Device]) -> Resolved | None:
+        """What their paths resolve to, if discovery saw otherwise. Outside /dev it might block."""
+        paths = [path for one in devices for path in host_paths(one) if path.startswith("/dev/")]
+        found = self._machine.resolve(paths)
+        same = all(found.get(path, ()) == self._resolved.get(path, ()) for path in paths)
+        return None if same else {path: found.get(path, ()) for path in paths}
+
+    def footprint(self, record: Record) -> Footprint:
+        """With all that its owner can open now, or after a restart."""
+        held, index = record.allocation, self.index
+        if (footprint := record.footprint) is None:
+            parts = [index.footprint(held.resource, one, record.plugin) for one in held.devices]
+            footprint = parts[0] if len(parts) == 1 else united(parts)
+            if self._shares_nodes and len(self._pools) > 1 and held.resource in self._pools:
+                others = {resource for resource, _, _ in index.excluded_by(footprint)}
+                footprint = footprint._replace(beside=frozenset(others - {held.resource}))
+            return footprint
+        if record.boot != self._machine.boot:
+            footprint = rebooted(footprint)
+        current = united(index.footprint(held.resource, one) for one in self._offered(record))
+        return grown(footprint, current, self._resolved)
+
+    def traced(self, record: Record) -> Footprint:
+        """An adopted one's, with what its owner was given if its devices do not explain that."""
+        held, footprint = record.allocation, self.footprint(record)
+        unknown = {*held.ids}.difference(*(device.ids for device in held.devices))
+        given = {node.host_path for node in record.edits.nodes} if record.edits else set()
+        if not unknown and given.issuperset(_nodes(held.devices)):
+            return footprint
+        paths = given - footprint.paths - {node.host_path for node in held.pool_edits.nodes}
+        resolved = self._machine.resolve(path for path in paths if path.startswith("/dev/"))
+        more = shared(paths)._replace(paths=frozenset(paths))
+        by_ids = self.index.traces(record.plugin, unknown)
+        return united([footprint, by_ids, grown(more, more, resolved)])
+
+    def moved(self, record: Record) -> str:
+        """Why the nodes that its owner was given are no longer those of its devices, or ""."""
+        held, listed = record.allocation, {*_nodes(self._offered(record))}
+        given = {node.host_path for node in record.edits.nodes} if record.edits else None
+        given = {*_nodes(held.devices)} if given is None else given
+        # A device may hide nodes while it is in use, or gain some: neither alone is a move.
+        lost = sorted(given & record.footprint.paths - listed) if record.footprint else []
+        if not (lost and (gained := sorted(listed - given))):
+            return ""
+        return (
+            f"{_owner(record)} was given {some(lost)} for {held.resource} {some([*held.ids])}, "
+            f"which is now at {some(gained)}; delete it and create it again"
+        )
+
+    def update(self, records: Iterable[Record], uses: Iterable[Use]) -> bool:
+        """Whether the holds have changed."""
+        earlier, self.holds, self.has_polled_uses = self.holds, {}, False
+        live = [record for record in records if record.state != "lapsed"]
+        for record in live:
+            held = record.allocation
+            if why := record.trouble or record.moved:
+                every = (key for one in self._offered(record) for key in one.ids)
+                self._hold(held.resource, every if record.trouble else held.ids, Hold("stuck", why))
+            elif record.state == "releasing" and (user := _user(record, live, same_ids=False)):
+                why = f"its release waits for {_owner(user)}, which can open it too"
+                self._hold(held.resource, held.ids, Hold("taken", why))
+            for resource, ids, name in self._excluded(record):
+                # The target counts the holder's own IDs, and must go on seeing them as healthy.
+                own = held.ids if resource == held.resource else ()
+                if others := [key for key in ids if key not in own]:
+                    why = (
+                        f"held under another name, in {held.resource}: {_owner(record)} has {name}"
+                    )
+                    self._hold(resource, others, Hold("taken", why))
+        for use in uses:
+            found = [(resource, ids) for resource, ids, _ in self._excluded(use.who)]
+            if isinstance(use.who, Record) and self._offered(use.who):
+                found.append((use.who.allocation.resource, use.who.allocation.ids))
+            if found and (use.lasts is None or use.lasts()):
+                self.has_polled_uses |= use.lasts is not None
+                for resource, ids in found:
+                    self._hold(resource, ids, Hold("busy", use.reason))
+        return self.holds != earlier
+
+    def _excluded(self, who: Record | Footprint) -> Iterator[tuple[str, Sequence[str], str]]:
+        if isinstance(who, Record):
+            known = who.footprint and who.boot == self._machine.boot
+            who = who.footprint if who.footprint and known else self.footprint(who)
+        return ((resource, one.ids, name) for resource, one, name in self.index.excluded_by(who))
+
+    def _offered(self, record: Record) -> list[Device]:
+        held = record.allocation
+        by_id = self._pools[held.resource].by_id if held.resource in self._pools else {}
+        return list({by_id[key].id: by_id[key] for key in held.ids if key in by_id}.values())
+
+    def _hold(self, resource: str, ids: Iterable[str], hold: Hold) -> None:
+        for key in ids:
+            self.holds.setdefault(resource, {}).setdefault(key, hold)
+
+
+def may_release(record: Record, records: Iterable[Record]) -> bool:
+    """Should two owners have come to hold one device, its release waits for both."""
+    return _user(record, records, same_ids=True) is None
+
+
+def _user(record: Record, records: Iterable[Record], *, same_ids: bool) -> Record | None:
+    held, own = record.allocation, record.footprint
+    for other in (one for one in records if one.state == "held"):
+        theirs = other.footprint
+        if other.allocation.resource == held.resource and {*held.ids} & {*other.allocation.ids}:
+            if same_ids:
+                return other
+        elif own and theirs and conflict(theirs, own):
+            meant = held.resource in theirs.beside or other.allocation.resource in own.beside
+            if not meant:
+                return other
+    return None
+
+
+def _nodes(devices: Iterable[Device]) -> Iterator[str]:
+    return (node.host_path for device in devices for node in device.edits.nodes)
+
+
+def _owner(record: Record) -> str:
+    return str(record.allocation.owner or "a new owner")

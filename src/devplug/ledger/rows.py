@@ -1,0 +1,120 @@
+"""Format 1, declared apart from the public values so that a new field cannot change it.
+
+A release refuses a row whose `allocation` has a key that it does not know, and ignores such a key
+at the top of `notes`. So new facts go there, and a rollback keeps working.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from devplug.ledger.records import Record, State
+from devplug.model.allocations import Allocation, Owner
+from devplug.model.devices import Device
+from devplug.model.edits import DeviceNode, Edits, Mount, Volume
+from devplug.model.footprint import Amount, Footprint
+
+Json = dict[str, Any]
+
+DAMAGE = (ValueError, TypeError, LookupError, AttributeError)  # what reading a bad row raises
+
+_KEYS = {
+    Allocation: "id resource ids devices pool_edits owner params memo accepts",
+    Owner: "kind id name namespace container",
+    Device: "id healthy reason numa parent attributes edits replica_ids busy",
+    Edits: "nodes mounts env annotations cdi volumes runtime",
+    DeviceNode: "host_path container_path permissions",
+    Mount: "host_path container_path read_only",
+    Volume: "name container_path driver read_only remove",
+    Footprint: "amounts paths beside",
+}
+
+
+class Row(NamedTuple):
+    id: str
+    plugin: str
+    target: str
+    state: State
+    created: float
+    announced: bool
+    allocation: str  # JSON
+    notes: str  # JSON
+
+
+def to_json(value: object) -> Any:
+    """The `default` for json.dumps."""
+    if keys := _KEYS.get(type(value)):
+        return {key: getattr(value, key) for key in keys.split()}
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, frozenset):
+        return sorted(value)
+    raise TypeError(f"{value!r} cannot be stored as JSON")
+
+
+def row_of(record: Record, target: str) -> Row:
+    held = record.allocation
+    notes = {
+        **record.notes,
+        "lease": record.lease,
+        "order": record.order,
+        "edits": record.edits,
+        "footprint": record.footprint and to_json(record.footprint),
+        "boot": record.boot,
+    }
+    texts = (json.dumps(one, default=to_json) for one in (held, notes))
+    return Row(
+        held.id, record.plugin, target, record.state, record.created, record.announced, *texts
+    )
+
+
+def records_of(rows: Iterable[Row]) -> list[Record]:
+    """Oldest first. Equal devices become one, since each may have thousands of replica IDs."""
+    devices: dict[Device, Device] = {}
+    records = [_record(row, devices) for row in rows]
+    return sorted(records, key=lambda one: (one.order, one.created))
+
+
+def _record(row: Row, devices: dict[Device, Device]) -> Record:
+    stored, notes = json.loads(row.allocation), json.loads(row.notes)
+    found = (Device(**one | {"edits": _edits(one["edits"])}) for one in stored["devices"])
+    built: Json = {
+        "devices": [devices.setdefault(one, one) for one in found],
+        "pool_edits": _edits(stored["pool_edits"]),
+        "owner": stored["owner"] and Owner(**stored["owner"]),
+    }
+    held = Allocation(**stored | built)
+    edits, footprint = notes.pop("edits", None), notes.pop("footprint", None)
+    return Record(
+        held,
+        row.plugin,
+        row.state,
+        row.created,
+        order=notes.pop("order", 0),
+        lease=notes.pop("lease", "") or _first_release_lease(held, notes),
+        announced=bool(row.announced),
+        edits=edits and _edits(edits),
+        footprint=footprint and _footprint(footprint),
+        boot=notes.pop("boot", ""),
+        notes=notes,
+    )
+
+
+def _first_release_lease(held: Allocation, notes: Json) -> str:
+    if "terms" in notes:
+        return str(notes["terms"]["id"])
+    return f"{held.owner.id}/{held.resource}" if held.owner and "request" in notes else held.id
+
+
+def _footprint(stored: Json) -> Footprint:
+    amounts = {name: Amount(amount) for name, amount in stored["amounts"].items()}
+    return Footprint(amounts, frozenset(stored["paths"]), frozenset(stored["beside"]))
+
+
+def _edits(stored: Json) -> Edits:
+    built: Json = {
+        "nodes": [DeviceNode(**node) for node in stored["nodes"]],
+        "mounts": [Mount(**mount) for mount in stored["mounts"]],
+        "volumes": [Volume(**volume) for volume in stored["volumes"]],
+    }
+    return Edits(**stored | built)
