@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from devplug import DeviceNode, Edits
+from devplug.cli.docker_command import DockerCommand
 from devplug.engine.records import to_json
-from devplug.launch.docker_command import DockerCommand
 from devplug.model.errors import Refusal
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from devplug import ConfigError, Refusal
 from devplug.cli.compat.go_flags import Flags
+from devplug.cli.docker_command import DockerCommand
 from devplug.config.document import decode, decode_all
 from devplug.drivers.ascend import Ascend, device_info, fault_rules, orders, tenancies
 from devplug.drivers.ascend.catalogue import Catalogue
@@ -22,7 +23,6 @@ from devplug.drivers.sriov import Sriov, ranges
 from devplug.explain.manifests import workloads
 from devplug.explain.quantities import quantity
 from devplug.kube.pods import Pod
-from devplug.launch.docker_command import DockerCommand
 from devplug.model.errors import BadInput
 from devplug_runtime.client import parse_requests
 

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import click
 
 from devplug.cli import daemon_socket
+from devplug.cli.docker_command import DockerCommand
 from devplug.daemon.logs import printable
-from devplug.launch.docker_command import DockerCommand
 from devplug.model.errors import BadInput, Refusal
 from devplug_runtime import client
 

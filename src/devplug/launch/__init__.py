@@ -1,1 +1,0 @@
-"""The client side of `devplug run`. Its imports are paid for at every launch."""
