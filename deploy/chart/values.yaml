@@ -9,6 +9,8 @@ target: kubelet
 config: {}
 # DRA: the DeviceClasses to create, such as camera.example.com. `devplug classes` prints the names.
 deviceClasses: []
+# Containers join the groups that own their device nodes, and so need not be root.
+nodeGroups: false
 
 kubeletDir: /var/lib/kubelet
 # Further host paths that the drivers read, such as [{path: /opt/firmware, readOnly: true}].

@@ -56,12 +56,13 @@ def _follow_notes(call: Call) -> None:
     """`delete` needs nothing more: the daemon takes the bundle's removal for the end of the run."""
     with open(NOTES, "rb") as file:
         container, runtime, env, before = marshal.load(file)
+        groups = marshal.load(file) if file.peek(1) else []
     if container in call.arguments:
         call.runtime = runtime
         if call.verb == "exec":
             from devplug_runtime.verbs import patch_exec
 
-            patch_exec(call, env, before)
+            patch_exec(call, env, before, groups)
 
 
 def _may_ask(call: Call) -> bool:

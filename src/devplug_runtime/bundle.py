@@ -17,6 +17,12 @@ def set_variables(process: "dict[str, Any]", values: dict[str, str]) -> None:
     process["env"] = [f"{name}={value}" for name, value in (variables(process) | values).items()]
 
 
+def join_groups(process: "dict[str, Any]", groups: list[int]) -> None:
+    if groups:
+        user = process.setdefault("user", {})
+        user["additionalGids"] = [*dict.fromkeys([*(user.get("additionalGids") or ()), *groups])]
+
+
 def apply(config: "dict[str, Any]", edits: "dict[str, Any]") -> None:
     set_variables(config["process"], edits["env"])
     config["annotations"] = (config.get("annotations") or {}) | edits["annotations"]
@@ -33,7 +39,10 @@ def apply(config: "dict[str, Any]", edits: "dict[str, Any]") -> None:
     rules = linux.setdefault("resources", {}).setdefault("devices", [])
     for node in edits["nodes"]:
         if not (found := list(_device_files(node["host_path"], node["container_path"]))):
-            raise ValueError(f"{node['host_path']} is not a device node")
+            raise ValueError(
+                f"{node['host_path']} is not a device node, nor a directory with one (links in it "
+                "do not count); name each link, or give the path as a mount"
+            )
         for path, facts in found:
             numbers = {
                 "type": "c" if stat.S_ISCHR(facts.st_mode) else "b",
@@ -48,7 +57,10 @@ def apply(config: "dict[str, Any]", edits: "dict[str, Any]") -> None:
 
 def _device_files(host_path: str, path: str) -> Iterator[tuple[str, os.stat_result]]:
     """As in Docker, a directory stands for the nodes below it."""
-    facts = os.stat(host_path)
+    try:
+        facts = os.stat(host_path)
+    except OSError as error:
+        raise ValueError(f"cannot use {host_path} ({error.strerror}); plug it in") from None
     if stat.S_ISCHR(facts.st_mode) or stat.S_ISBLK(facts.st_mode):
         yield path, facts
     elif stat.S_ISDIR(facts.st_mode):

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def patch_exec(call: Call, env: dict[str, str], before: dict[str, str | None]) -> None:
+def patch_exec(
+    call: Call, env: dict[str, str], before: dict[str, str | None], groups: list[int]
+) -> None:
     """Docker builds this process from its own record, which lacks what was injected."""
     if path := call.flag("--process", "-p"):
         process = _load(path)
@@ -19,6 +21,7 @@ def patch_exec(call: Call, env: dict[str, str], before: dict[str, str | None]) -
         bundle.set_variables(
             process, {one: env[one] for one in env if given.get(one) == before[one]}
         )
+        bundle.join_groups(process, groups)
         _save(path, process)
 
 
@@ -42,10 +45,13 @@ def create(call: Call) -> None:
     answer = client.ask(call.socket, question, timeout=None, patience=10)
     env = answer["edits"]["env"]
     bundle.apply(config, answer["edits"])
+    groups = answer.get("groups", [])  # an older daemon sends none
+    bundle.join_groups(config["process"], groups)
     _save(f"{directory}/config.json", config)
     call.runtime = answer["runtime"] or call.runtime
     with open(f"{directory}/{NOTES}", "wb") as file:
         marshal.dump((container, call.runtime, env, {one: before.get(one) for one in env}), file)
+        marshal.dump(groups, file)  # apart, so that an older runtime can still read the first
 
 
 def _load(path: str) -> "dict[str, Any]":

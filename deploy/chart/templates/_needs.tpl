@@ -22,6 +22,10 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- if contains "watcher" (toJson .Values.extraArgs) }}
   {{- $_ := set $paths (print $kubelet "/plugins_registry") "dir" }}
 {{- end }}
+{{- if or .Values.nodeGroups (has "--node-groups" .Values.extraArgs) }}
+  {{- $_ := set $paths "/dev" "rw" }}
+  {{- $_ := set $paths "/var/run/cdi" "made" }}
+{{- end }}
 {{- if $ledger }}
   {{- $_ := set $paths "/var/lib/devplug" "made" }}
   {{- $_ := set $paths (print $kubelet (ternary "/plugins_registry" "/pod-resources" $dra)) "dir" }}

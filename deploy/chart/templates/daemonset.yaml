@@ -35,6 +35,9 @@ spec:
             - --config=/etc/devplug/config.yaml
             - --target={{ .Values.target }}
             - --listen=:{{ .Values.port }}
+            {{- if .Values.nodeGroups }}
+            - --node-groups
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}

@@ -53,13 +53,17 @@ class DockerCommand:
         verb += words[verb : verb + 1] == ["container"]
         return cls(words, verb) if words[verb : verb + 1] in (["run"], ["create"]) else None
 
-    def with_edits(self, allocation: str, edits: dict[str, Any], engine: str) -> list[str]:
+    def with_edits(
+        self, allocation: str, edits: dict[str, Any], engine: str, groups: Sequence[int] = ()
+    ) -> list[str]:
         """The flags go last, just before the image, so that they win over the user's."""
         runtime, own = edits["runtime"], self._flags.get("runtime")
         if runtime and own and own != runtime:
             raise Refusal(f"the devices need --runtime {runtime}, not {own}; leave that flag out")
         # An image's own DEVPLUG_REQUEST must not make the runtime allocate a second time.
         added = [f"--label={LABEL}={allocation}", "--env=DEVPLUG_REQUEST=", *_as_flags(edits)]
+        added += (f"--group-add={group}" for group in groups)
+        added = [os.fsdecode(flag.encode()) for flag in added]  # Docker reads UTF-8 in any locale
         words, at = self._words, self._image - (self._words[self._image - 1] == "--")
         return [words[0], *self._host(engine), *words[1:at], *added, *words[at:]]
 
@@ -99,12 +103,8 @@ def _flags(words: Sequence[str], at: int) -> tuple[list[tuple[str, str]], int]:
 def _as_flags(edits: dict[str, Any]) -> Iterator[str]:
     if edits["runtime"]:
         yield f"--runtime={edits['runtime']}"
-    for node in edits["nodes"]:
-        paths = node["host_path"], node["container_path"]
-        for path in paths:
-            if ":" in path:
-                raise Refusal(f"Docker's --device cannot take the colon in {path}; use a symlink")
-        yield f"--device={':'.join(paths)}:{''.join(dict.fromkeys(node['permissions']))}"
+    for number, node in enumerate(edits["nodes"]):
+        yield from _node(node, f"/dev/.devplug/{number}")
     yield from (f"--device={name}" for name in edits["cdi"])
     for mount in edits["mounts"]:
         yield _mount(mount, "type=bind", f"source={mount['host_path']}")
@@ -116,9 +116,26 @@ def _as_flags(edits: dict[str, Any]) -> Iterator[str]:
     yield from (f"--annotation={name}={value}" for name, value in edits["annotations"].items())
 
 
+def _node(node: dict[str, Any], spare_path: str) -> Iterator[str]:
+    """--device is split at colons, and has no way to quote one."""
+    host, inside = node["host_path"], node["container_path"]
+    if ":" in host:  # the daemon sends a link in its place
+        raise Refusal(
+            f"Docker's --device cannot take the colon in {host}; upgrade and restart the daemon"
+        )
+    if ":" in inside:
+        # The mount gives the name, and --device the right to open it. Read-only, so that the
+        # container cannot change the host's file; that does not stop writes to a device.
+        yield _mount(node | {"read_only": True}, "type=bind", f"source={host}")
+        inside = spare_path
+    yield f"--device={host}:{inside}:{''.join(dict.fromkeys(node['permissions']))}"
+
+
 def _mount(edit: dict[str, Any], *fields: str) -> str:
     """--mount is read as a line of CSV, so quoting keeps a comma from starting a field."""
     line = io.StringIO()
     row = [*fields, f"target={edit['container_path']}", *["readonly"] * edit["read_only"]]
+    if changed := next((field for field in row if "\r\n" in field), None):
+        raise Refusal(f"Docker's --mount would drop the carriage return in {changed!r}; rename it")
     csv.writer(line).writerow(row)
     return "--mount=" + line.getvalue().removesuffix("\r\n")

@@ -54,7 +54,10 @@ def command(
         answer = _allocate(socket, question | {"wait": wait or timeout is not None}, timeout)
         if docker:
             try:
-                words = docker.with_edits(str(question["id"]), answer["edits"], answer["engine"])
+                groups = answer.get("groups", ())  # an older daemon sends none
+                words = docker.with_edits(
+                    str(question["id"]), answer["edits"], answer["engine"], groups
+                )
             except Refusal:
                 with contextlib.suppress(Refusal):  # or else, when the daemon sees this process end
                     daemon_socket.ask(
@@ -95,8 +98,9 @@ def _become(words: list[str], env: dict[str, str]) -> NoReturn:
     """With exec, the terminal, signals and exit status are the command's own."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
         signal.signal(number, signal.SIG_DFL)
+    added = {name.encode(): value.encode() for name, value in env.items()}  # in any locale
     try:
-        os.execvpe(words[0], words, os.environ | env)
+        os.execvpe(words[0], words, os.environb | added)
     except (OSError, ValueError) as error:
         _say(f"cannot run {words[0]!r}: {getattr(error, 'strerror', error)}")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)

@@ -24,7 +24,12 @@ from devplug.daemon.settings import TARGETS, Settings
 @options.kubelet_dir
 @options.state_dir
 @options.hook_timeout
-@click.option("--cdi-dir", metavar="DIR", help="DRA: where specs go. [default: /var/run/cdi]")
+@click.option(
+    "--node-groups",
+    is_flag=True,
+    help="Containers join the groups that own their nodes, and so need not be root.",
+)
+@click.option("--cdi-dir", metavar="DIR", help="Where CDI specs go. [default: /var/run/cdi]")
 @options.dra_name
 @daemon_socket.option
 @click.option("--group", help="Docker: who may use the socket, besides root.")

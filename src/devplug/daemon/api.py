@@ -23,6 +23,7 @@ def serve(
     docker_socket: str | os.PathLike[str] | None = None,
     runtime_limit: Sequence[str] = (),
     env_requests: bool = True,
+    node_groups: bool = False,
 ) -> None:
     """Serve plugins until SIGTERM or SIGINT. Call it from the main thread.
 
@@ -54,6 +55,7 @@ def serve(
             docker_socket=docker_socket,
             runtime_limit=runtime_limit,
             env_requests=env_requests,
+            node_groups=node_groups,
         )
         process.run(settings, plugins)
     except BadInput as error:

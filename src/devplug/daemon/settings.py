@@ -12,7 +12,7 @@ from devplug.engine.core import Engine
 from devplug.engine.runtime import Timing
 from devplug.model.errors import BadInput, suggest
 from devplug.targets.docker.settings import DockerSettings
-from devplug.targets.dra.settings import DraSettings
+from devplug.targets.dra.settings import CDI_DIR, DraSettings
 from devplug.targets.kubelet.settings import KubeletSettings, Route
 
 TARGETS = ("kubelet", "dra", "docker")
@@ -51,6 +51,7 @@ class Settings:
         hook_timeout: float = Timing.hook_timeout,
         cdi_dir: PathLike | None = None,
         dra_name: Sequence[str] = (),
+        node_groups: bool = False,
         **docker: Any,
     ) -> Self:
         """From flags or arguments. What is left out comes from the environment."""
@@ -62,8 +63,13 @@ class Settings:
                 raise BadInput(f"unknown {name} {value!r}; {suggest(str(value), choices)}")
         if not 0 < hook_timeout <= 3600:
             raise BadInput(f"the hook timeout must be above 0 and at most 3600, not {hook_timeout}")
-        if target != "dra" and (cdi_dir or dra_name):
-            raise BadInput("--cdi-dir and --dra-name are for --target dra; add that")
+        groups_by_cdi = node_groups and target == "kubelet"
+        if target != "dra" and dra_name:
+            raise BadInput("--dra-name is for --target dra; add that")
+        if target != "dra" and cdi_dir and not groups_by_cdi:
+            raise BadInput(
+                "--cdi-dir is for --target dra, or for --node-groups on the kubelet; leave it out"
+            )
         if target != "docker" and any(map(docker.get, ("group", "docker_socket", "runtime_limit"))):
             raise BadInput("--group, --docker-socket and --runtime-limit are for --target docker")
         kubelet = defaults.path("kubelet_dir", kubelet_dir)
@@ -74,9 +80,14 @@ class Settings:
                 kubelet_dir=kubelet,
                 plugin_dir=plugin_dir or kubelet / "device-plugins",
                 route=registration,
+                group_specs=Path(cdi_dir or CDI_DIR).absolute() if groups_by_cdi else None,
             ),
-            docker=DockerSettings.of(**docker) if target == "docker" else None,
-            dra=DraSettings.of(cdi_dir, dra_name) if target == "dra" else None,
+            docker=DockerSettings.of(node_groups=node_groups, **docker)
+            if target == "docker"
+            else None,
+            dra=DraSettings.of(cdi_dir, dra_name, node_groups=node_groups)
+            if target == "dra"
+            else None,
             listen=listen,
             timing=Timing(hook_timeout=hook_timeout),
         )

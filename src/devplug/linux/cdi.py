@@ -1,18 +1,25 @@
 """Writes CDI specs, from which a container runtime learns what a named device needs."""
 
+import dataclasses
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from devplug.linux import sysfs
+from devplug.linux.expansion import expand
 from devplug.linux.files import publish
 from devplug.linux.sockets import identity
 from devplug.model.edits import DeviceNode, Edits
 from devplug.model.names import check_cdi_name
 
 CARRIES = frozenset({"nodes", "mounts", "env"})
+
+# Runtimes read even JSON with a YAML parser, which refuses these or takes them for line breaks.
+# Escaping everything is no cure: it also refuses JSON's surrogate pairs.
+_NOT_VERBATIM = "[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]"
 
 
 def check_kind(kind: str) -> str:
@@ -23,26 +30,46 @@ def check_kind(kind: str) -> str:
     return kind
 
 
-def write_spec(path: Path, kind: str, devices: Mapping[str, Edits]) -> list[str]:
+def write_spec(
+    path: Path,
+    kind: str,
+    devices: Mapping[str, Edits],
+    *,
+    root: str = "/",
+    groups: Sequence[int] = (),
+) -> list[str]:
     """Returns the names in the spec. Raises ValueError before it touches the file.
 
     A device without edits would make the whole spec invalid, so it is left out, and a spec
-    without devices is removed.
+    without devices is removed. CDI takes neither a link nor a directory for a node, so those are
+    written as what they stand for now, under `root`. Each device's container joins the `groups`.
     """
     check_kind(kind)
     for name, edits in devices.items():
         check_cdi_name(f"{kind}={name}")
         if extra := edits.kinds - CARRIES:
             raise ValueError(f"CDI cannot carry the {' and '.join(sorted(extra))} of {name}")
-    devices = {name: edits for name, edits in devices.items() if edits.kinds}
+    devices = {
+        name: dataclasses.replace(edits, nodes=expand(root, edits.nodes))
+        for name, edits in devices.items()
+        if edits.kinds or groups
+    }
     if not devices:
         if os.path.lexists(path):
             path.unlink()
         return []
-    entries = [{"name": name, "containerEdits": _edits(edits)} for name, edits in devices.items()]
-    spec = {"cdiVersion": _version(kind, devices), "kind": kind, "devices": entries}
-    publish(path, json.dumps(spec, indent=1, ensure_ascii=False).encode(), 0o644)  # valid YAML too
+    entries = [
+        {"name": name, "containerEdits": _edits(edits, groups)} for name, edits in devices.items()
+    ]
+    spec = {"cdiVersion": _version(kind, devices, groups), "kind": kind, "devices": entries}
+    text = json.dumps(spec, indent=1, ensure_ascii=False)
+    text = re.sub(_NOT_VERBATIM, lambda found: f"\\u{ord(found[0]):04x}", text)
+    publish(path, text.encode(), 0o644)
     return list(devices)
+
+
+def unwritable(directory: Path, error: OSError) -> str:
+    return f"cannot write in {directory} ({error.strerror}); mount it writable, or set --cdi-dir"
 
 
 def read_nodes(path: Path) -> dict[str, list[DeviceNode]]:
@@ -89,8 +116,10 @@ def _names(path: Path) -> list[str]:
         return []
 
 
-def _version(kind: str, devices: Mapping[str, Edits]) -> str:
+def _version(kind: str, devices: Mapping[str, Edits], groups: Sequence[int]) -> str:
     """The lowest that will do, since a runtime refuses versions newer than itself."""
+    if groups:
+        return "0.7.0"
     if "." in kind.partition("/")[2]:
         return "0.6.0"
     nodes = (node for edits in devices.values() for node in edits.nodes)
@@ -98,8 +127,8 @@ def _version(kind: str, devices: Mapping[str, Edits]) -> str:
     return "0.5.0" if renamed or any(name[0].isdigit() for name in devices) else "0.3.0"
 
 
-def _edits(edits: Edits) -> dict[str, Any]:
-    parts = {
+def _edits(edits: Edits, groups: Sequence[int]) -> dict[str, Any]:
+    parts: dict[str, Sequence[object]] = {
         "env": [f"{name}={value}" for name, value in edits.env.items()],
         "deviceNodes": [
             {"path": node.container_path, "permissions": node.permissions}
@@ -114,5 +143,6 @@ def _edits(edits: Edits) -> dict[str, Any]:
             }
             for mount in edits.mounts
         ],
+        "additionalGids": list(groups),
     }
     return {name: part for name, part in parts.items() if part}

@@ -12,6 +12,7 @@ from devplug.plugin import defines
 from devplug.targets.docker import leases
 from devplug.targets.docker.api import DockerApi
 from devplug.targets.docker.containers import Containers
+from devplug.targets.docker.delivery import Delivery
 from devplug.targets.docker.leases import Caller, Lease, Terms
 from devplug.targets.docker.owners import OwnerTracker
 from devplug.targets.docker.supply import Supply
@@ -34,9 +35,10 @@ class Grants:
         containers: Containers,
         supply: Supply,
         owners: OwnerTracker,
+        delivery: Delivery,
     ) -> None:
         self._engine, self._api, self._containers = engine, api, containers
-        self._supply, self._owners = supply, owners
+        self._supply, self._owners, self._delivery = supply, owners, delivery
 
     async def make(self, terms: Terms, caller: Caller) -> dict[str, Any]:
         chosen, parts, edits = await self._supply.choose(terms.requests), [], []
@@ -51,7 +53,7 @@ class Grants:
                 record, own = await allocator.allocate(resource, ids, brief)
                 parts.append(Holding(allocator, record))
                 edits.append(own)
-            Lease(parts).seal(_combine(terms, chosen, edits))
+            Lease(parts).seal(_combine(terms, chosen, edits, self._delivery))
             answer = await self.deliver(Lease(parts))
         except Exception:
             if parts:
@@ -66,13 +68,14 @@ class Grants:
         """The last steps, which bear repeating for a client that asks again after a crash."""
         if (edits := lease.edits) is None:
             raise Refusal("the allocation was left half-made")
+        given = self._delivery.answer(lease.terms.route, edits)
         runtime = await self._runtime(edits, lease.terms)
         for volume in edits.volumes:
             await self._api.create_volume(volume.name, volume.driver)
         for allocator, record in lease.parts:
             held = record.allocation
             await allocator.pre_start(held.resource, held.ids, held.accepts)
-        return {"edits": edits, "runtime": runtime, "engine": str(self._api.socket)}
+        return given | {"runtime": runtime, "engine": str(self._api.socket)}
 
     async def preview(self, terms: Terms) -> dict[str, Any]:
         """Without `allocate`, which would prepare the devices."""
@@ -82,8 +85,8 @@ class Grants:
             edits += [offer.pool.edits, *(device.edits for device in offer.devices(ids))]
             if defines((runner := self._engine.resources[resource]).hooks.plugin, "allocate"):
                 partial.append(runner.name)
-        combined = _combine(terms, chosen, edits)
-        return {"edits": combined, "engine": str(self._api.socket), "partial": partial}
+        given = self._delivery.answer(terms.route, _combine(terms, chosen, edits, self._delivery))
+        return given | {"engine": str(self._api.socket), "partial": partial}
 
     async def _runtime(self, edits: Edits, terms: Terms) -> list[str]:
         """The command that devplug-runtime hands over to; empty for its default."""
@@ -94,12 +97,14 @@ class Grants:
         return [] if command[0].endswith("devplug-runtime") else command
 
 
-def _combine(terms: Terms, chosen: dict[str, list[str]], edits: list[Edits]) -> Edits:
+def _combine(
+    terms: Terms, chosen: dict[str, list[str]], edits: list[Edits], delivery: Delivery
+) -> Edits:
     own = {"DEVPLUG_ALLOCATION": terms.id}
     for resource, ids in chosen.items():
         own[f"DEVPLUG_IDS_{re.sub('[^A-Z0-9]', '_', resource.upper())}"] = ",".join(ids)
     if terms.route == "process":
-        own["DEVPLUG_NODES"] = ":".join({node.host_path: 0 for one in edits for node in one.nodes})
+        own["DEVPLUG_NODES"] = delivery.node_list(edits)
         edits = [Edits(env=one.env) for one in edits]
     try:
         return Edits(env=own).merge(*edits)

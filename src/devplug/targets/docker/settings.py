@@ -18,6 +18,7 @@ class DockerSettings:
     group: int | None = None
     runtime_limits: Mapping[str, int] = field(default_factory=dict)
     env_requests: bool = True
+    node_groups: bool = False
     # In seconds:
     tick: float = 0.5  # between looks at owners whose end causes no event
     launch_grace: float = 2.0  # for a create that was on its way when its client died
@@ -33,6 +34,7 @@ class DockerSettings:
         docker_socket: str | os.PathLike[str] | None = None,
         runtime_limit: Sequence[str] = (),
         env_requests: bool = True,
+        node_groups: bool = False,
     ) -> Self:
         """From flags or arguments. What is left out comes from the environment."""
         engine = os.fspath(docker_socket or os.environ.get("DOCKER_HOST") or "/run/docker.sock")
@@ -50,6 +52,7 @@ class DockerSettings:
             group=None if group is None else _group_id(group),
             runtime_limits=limits,
             env_requests=env_requests,
+            node_groups=node_groups,
         )
 
 

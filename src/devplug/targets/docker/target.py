@@ -19,6 +19,7 @@ from devplug.model.errors import Refusal
 from devplug.targets.docker import leases, server
 from devplug.targets.docker.api import DockerApi
 from devplug.targets.docker.containers import Containers
+from devplug.targets.docker.delivery import Delivery
 from devplug.targets.docker.grants import Grants
 from devplug.targets.docker.leases import Caller, Lease, Terms
 from devplug.targets.docker.owners import OwnerTracker
@@ -47,7 +48,8 @@ class DockerTarget:
         self._containers = Containers(api, engine.runtime, self._changed, self._destroyed)
         self._supply = Supply(engine, self._containers)
         self._owners = OwnerTracker(engine, api, self._containers, settings)
-        self._grants = Grants(engine, api, self._containers, self._supply, self._owners)
+        delivery = Delivery(settings, engine.runtime.root, engine.runtime.state_dir)
+        self._grants = Grants(engine, api, self._containers, self._supply, self._owners, delivery)
         self._queue = Queue(engine, self._supply, self._grants, settings)
         self._owners.in_flight = self._queue.in_flight.keys()
         engine.on_change = self._changed

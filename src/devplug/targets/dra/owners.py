@@ -38,7 +38,7 @@ class OwnerTracker:
             settings,
             fetch,
         )
-        self._specs = Specs(settings.cdi_dir)
+        self._specs = Specs(settings, engine.runtime.root)
         self._abandoned_since: dict[Record, float] = {}
 
     def held(self, claim: str | None = None) -> list[Holding]:

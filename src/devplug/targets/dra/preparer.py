@@ -40,7 +40,8 @@ class Preparer:
         self, resource: str, engine: Engine, api: Api, node: str, settings: DraSettings
     ) -> None:
         self.resource, self.driver, self.node = resource, settings.driver(resource), node
-        self._engine, self._specs, self._lock = engine, Specs(settings.cdi_dir), asyncio.Lock()
+        self._engine, self._lock = engine, asyncio.Lock()
+        self._specs = Specs(settings, engine.runtime.root)
         self._fetch = functools.partial(claims.fetch, api, self.driver, node)
         self._indexed: tuple[Pool, dict[str, str]] | None = None
         self.owners = OwnerTracker(resource, engine, settings, self._fetch)

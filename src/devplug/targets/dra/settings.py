@@ -16,11 +16,19 @@ CDI_DIR = "/var/run/cdi"
 class DraSettings:
     cdi_dir: Path = Path(CDI_DIR)
     renamed: Mapping[str, str] = field(default_factory=dict)  # driver names, by resource
+    node_groups: bool = False
+    relink: float = 5.0  # between looks at held links, besides those that file events cause
     tick: float = 1.0  # between looks at a claim that is unprepared and still in use
     forgotten: float = 300.0  # the kubelet unprepares what it knows of within 60 s
 
     @classmethod
-    def of(cls, cdi_dir: str | os.PathLike[str] | None, dra_name: Sequence[str]) -> Self:
+    def of(
+        cls,
+        cdi_dir: str | os.PathLike[str] | None,
+        dra_name: Sequence[str],
+        *,
+        node_groups: bool = False,
+    ) -> Self:
         renamed = {}
         for text in dra_name:
             resource, _, name = text.partition("=")
@@ -30,7 +38,9 @@ class DraSettings:
                     f"characters at most, such as example.com/gpu=gpu.example.com, not {text!r}"
                 )
             renamed[resource] = name
-        return cls(cdi_dir=Path(cdi_dir or CDI_DIR).absolute(), renamed=renamed)
+        return cls(
+            cdi_dir=Path(cdi_dir or CDI_DIR).absolute(), renamed=renamed, node_groups=node_groups
+        )
 
     def driver(self, resource: str) -> str:
         return self.renamed.get(resource) or names.driver_name(resource)

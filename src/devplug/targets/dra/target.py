@@ -7,15 +7,17 @@ from typing import Any
 
 from devplug.engine.core import Engine
 from devplug.engine.offers import Offer
-from devplug.engine.records import Record
+from devplug.engine.records import Record, edits_from_json
 from devplug.engine.tasks import cancel
 from devplug.kube.api import Api, node_name
 from devplug.linux.sockets import check_room
+from devplug.model.edits import Edits
 from devplug.targets.dra.endpoint import Endpoint
 from devplug.targets.dra.notes import Notes
 from devplug.targets.dra.preparer import Preparer
 from devplug.targets.dra.publisher import Publisher
 from devplug.targets.dra.settings import DraSettings
+from devplug.targets.dra.specs import Specs
 
 
 class DraTarget:
@@ -34,9 +36,11 @@ class DraTarget:
 
     async def open(self, status: Callable[[], dict[str, Any]]) -> None:
         tasks = self._engine.runtime.tasks
+        specs = Specs(self._settings, self._engine.runtime.root)
         self._tasks += (
             tasks.keep("watching slices", self._publisher.mirror.run),
             tasks.keep("publishing slices", self._publisher.run),
+            tasks.keep("following links", lambda: specs.follow(self._edits)),
         )
 
     async def close(self) -> None:
@@ -59,6 +63,10 @@ class DraTarget:
 
     def queue(self) -> list[dict[str, Any]]:
         return []
+
+    def _edits(self) -> dict[str, Edits]:
+        stored = {one.allocation.id: Notes.of(one).edits for _, one in self._engine.holdings()}
+        return {key: edits_from_json(edits) for key, edits in stored.items() if edits}
 
     def _offers(self) -> dict[str, Offer | None]:
         """Not before the kubelet knows the driver, or a pod's first prepare would fail."""

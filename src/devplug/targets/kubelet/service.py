@@ -16,6 +16,7 @@ from devplug.engine.records import Record
 from devplug.engine.runner import Runner
 from devplug.model.allocations import Request
 from devplug.model.devices import Pool
+from devplug.model.edits import Edits
 from devplug.model.errors import HookFailed, Refusal
 from devplug.plugin import defines
 from devplug.targets.kubelet import messages
@@ -43,6 +44,7 @@ class Ownership(NamedTuple):
     pod_resources: PodResources
     handover: Handover
     allocated: Callable[[], None]
+    groups: Callable[[Edits], Edits] | None
 
 
 class Service:
@@ -175,7 +177,7 @@ class Service:
             for ids in wanted:
                 record, edits = await allocator.allocate(resource, ids, _BRIEF)
                 made.append(record)
-                messages.add_edits(response, edits)
+                messages.add_edits(response, ownership.groups(edits) if ownership.groups else edits)
         except BaseException:
             for record in made:  # the kubelet will hear of none of them
                 allocator.end(record)

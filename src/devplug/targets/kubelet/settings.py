@@ -1,8 +1,11 @@
 """Where the kubelet is, and how long its word needs to ripen."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+
+from devplug.model.edits import Edits
 
 CHECKPOINT = "kubelet_internal_checkpoint"
 
@@ -32,7 +35,16 @@ class KubeletSettings:
     plugin_dir: Path
     route: Route = "direct"
     most_failures: int | None = None  # registrations in a row, after which the daemon exits
+    group_specs: Path | None = None  # with --node-groups, the CDI directory
     patience: Patience = field(default_factory=Patience)
+
+    def group_adder(self, root: Path) -> Callable[[Edits], Edits] | None:
+        """What adds the nodes' groups to an answer. Without the flag, none of it is loaded."""
+        if not self.group_specs:
+            return None
+        from devplug.targets.kubelet.groups import GroupDevices
+
+        return GroupDevices(root, self.group_specs, self.checkpoint).add_to
 
     @property
     def kubelet_socket(self) -> Path:

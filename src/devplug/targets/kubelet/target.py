@@ -36,7 +36,8 @@ class KubeletTarget:
         self._pod_resources = PodResources(settings, checkpoint, runtime.problems)
         self._tracker = OwnerTracker(holdings, checkpoint, self._pod_resources, patience)
         handover = Handover(holdings, checkpoint, patience, runtime.timing.hook_timeout)
-        self._ownership = Ownership(self._pod_resources, handover, self._tracker.wake.set)
+        groups = settings.group_adder(runtime.root)
+        self._ownership = Ownership(self._pod_resources, handover, self._tracker.wake.set, groups)
         self._tracking = runtime.tasks.keep("tracking owners", self._tracker.run)
         engine.on_change = self._follow
         runtime.in_use = InUse(settings.checkpoint, runtime.root)
