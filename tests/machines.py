@@ -1,6 +1,8 @@
 """Made-up machines for the tests, as directories to give as --root."""
 
+import os
 import shutil
+import stat
 import tarfile
 from pathlib import Path
 
@@ -30,6 +32,16 @@ class Machine:
         for host_path in host_paths:
             self.path(host_path).parent.mkdir(parents=True, exist_ok=True)
             self.path(host_path).touch()
+
+    def add_node(self, host_path, group=0, mode=0o660, kind=stat.S_IFCHR):
+        """A real device file, where an empty one would not do."""
+        (path := self.path(host_path)).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.mknod(path, kind, os.makedev(1, 5))
+            os.chown(path, 0, group)
+        except PermissionError:
+            pytest.skip("making a device file needs root")
+        path.chmod(mode)
 
     def write(self, host_path, text):
         self.path(host_path).parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import yaml
 
 from devplug import DeviceNode, Edits, Mount
 from devplug.linux import cdi
@@ -60,3 +61,28 @@ def test_a_spec_is_replaced_whole_and_only_when_it_differs(tmp_path):
         assert json.load(reader)["devices"][0]["name"] == "a"
     cdi.write_spec(path, "example.com/gpu", {"a": Edits()})
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "value", ["a\x85b", "a \u2028 b", "a \u2029 b", "\x7f\x9f", "\ufffe\uffff", "é😀", '\\"\n\t$x']
+)
+def test_a_yaml_parser_reads_a_variable_as_it_was_given(tmp_path, value):
+    cdi.write_spec(path := tmp_path / "a.json", "example.com/gpu", {"a": Edits(env={"A": value})})
+    for parse in (yaml.safe_load, json.loads):
+        assert parse(path.read_bytes())["devices"][0]["containerEdits"] == {"env": [f"A={value}"]}
+
+
+def test_a_link_is_written_as_its_node_in_a_version_that_has_host_paths(machine, tmp_path):
+    machine.add("/dev/tty3")
+    machine.link("/dev/a", "tty3")
+    path = tmp_path / "a.json"
+    cdi.write_spec(path, "example.com/gpu", {"a": NODE}, root=str(machine.root))
+    assert cdi.read_nodes(path) == {"a": [DeviceNode("/dev/tty3", container_path="/dev/a")]}
+    assert json.loads(path.read_text())["cdiVersion"] == "0.5.0"
+
+
+def test_groups_alone_make_a_device(tmp_path):
+    cdi.write_spec(path := tmp_path / "a.json", "example.com/gpu", {"a": Edits()}, groups=[20])
+    spec = json.loads(path.read_text())
+    assert spec["devices"] == [{"name": "a", "containerEdits": {"additionalGids": [20]}}]
+    assert spec["cdiVersion"] == "0.7.0"

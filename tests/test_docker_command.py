@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from devplug import DeviceNode, Edits
+from devplug import DeviceNode, Edits, Mount
 from devplug.cli.docker_command import DockerCommand
 from devplug.engine.records import to_json
 from devplug.model.errors import Refusal
@@ -17,9 +17,9 @@ def no_docker_host(monkeypatch):
     monkeypatch.delenv("DOCKER_HOST", raising=False)
 
 
-def rewritten(line, **edits):
+def rewritten(line, groups=(), **edits):
     as_sent = json.loads(json.dumps(Edits(**edits), default=to_json))
-    return DockerCommand.recognise(line.split()).with_edits("id", as_sent, "/d.sock")
+    return DockerCommand.recognise(line.split()).with_edits("id", as_sent, "/d.sock", groups)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,18 @@ def test_flags_go_just_before_the_image(line):
     ]
 
 
+def test_a_colon_in_the_container_is_given_by_a_mount_and_groups_are_added():
+    nodes = [DeviceNode("/dev/a"), DeviceNode("/dev/b", container_path="/dev/0:0", permissions="r")]
+    assert rewritten("docker run x", groups=[20, 44], nodes=nodes)[5:] == [
+        "--device=/dev/a:/dev/a:rw",
+        "--mount=type=bind,source=/dev/b,target=/dev/0:0,readonly",
+        "--device=/dev/b:/dev/.devplug/1:r",
+        "--group-add=20",
+        "--group-add=44",
+        "x",
+    ]
+
+
 @pytest.mark.parametrize("line", ["docker compose run x", "docker exec run", "echo docker run"])
 def test_other_commands_are_not_docker_run(line):
     assert DockerCommand.recognise(line.split()) is None
@@ -52,6 +64,7 @@ def test_other_commands_are_not_docker_run(line):
     ("line", "edits", "message"),
     [
         ("docker run x", {"nodes": [DeviceNode("/dev/bsg/0:0")]}, "colon in /dev/bsg/0:0"),
+        ("docker run x", {"mounts": [Mount("/a\r\nb")]}, "drop the carriage return"),
         ("docker run --runtime kata x", {"runtime": "nvidia"}, "need --runtime nvidia, not kata"),
         ("docker -H ssh://far run x", {}, "not ssh://far"),
         ("docker --context far run x", {}, "leave --context out"),

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import re
 
 import click
 from machines import REPOSITORY
@@ -89,12 +90,19 @@ def surface():
     )
 
 
+def earlier_forms(entry):
+    """A keyword with a default, added at the end of a signature, breaks no caller."""
+    while (shorter := re.sub(r", :\w+=\)$", ")", entry)) != entry:
+        yield (entry := shorter)
+
+
 def test_the_public_surface_is_as_pinned():
     pinned, found = (
         set(json.loads((REPOSITORY / "tests/data/public.json").read_text())),
         set(surface()),
     )
-    assert pinned - found == set(), "this breaks programs that were written against a release"
+    kept = found.union(*map(earlier_forms, found))
+    assert pinned - kept == set(), "this breaks programs that were written against a release"
     assert found - pinned == set(), (
         "add these to tests/data/public.json, if they are to be kept for good"
     )
