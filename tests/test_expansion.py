@@ -35,6 +35,14 @@ def test_a_link_to_nothing_that_can_be_named_stays_and_is_a_defect(machine, targ
     assert "/dev/link leads nowhere" in defect(str(machine.root), node)
 
 
+def test_a_root_may_borrow_a_real_directory_through_a_link(machine, tmp_path):
+    (real := tmp_path / "real").mkdir()
+    (real / "tty3").touch()
+    (real / "radio").symlink_to("tty3")
+    machine.link(str(real), real)
+    assert placed(machine, DeviceNode(real / "radio")) == {f"{real}/radio": f"{real}/tty3"}
+
+
 def test_a_path_that_devplug_cannot_see_is_left_to_the_runtime(machine):
     assert placed(machine, node := DeviceNode("/dev/unseen")) == {"/dev/unseen": "/dev/unseen"}
     assert defect(str(machine.root), node) == ""

@@ -99,7 +99,9 @@ def test_on_dra_where_cdi_makes_the_user_the_owner_too(daemons, config, tmp_path
     kubeconfig = Account(documented_rights("dra.md")).kubeconfig(tmp_path / "kubeconfig")
     env = {"KUBECONFIG": kubeconfig, "NODE_NAME": os.environ["REALNODE_NAME"]}
     apply(run("classes", RESOURCE).stdout)
-    daemons("serve", "--target", "dra", "--config", config, *flags, env=env)
+    daemon = daemons("serve", "--target", "dra", "--config", config, *flags, env=env)
+    # An earlier daemon's slices would let the pod try too soon, and then wait for a minute.
+    until(lambda: "registered" in daemon.log)
     try:
         claim("radio", ask("radio", DRIVER))
         pod = pod_with("user", "radio", securityContext=USER).reach("Running")
@@ -107,6 +109,7 @@ def test_on_dra_where_cdi_makes_the_user_the_owner_too(daemons, config, tmp_path
     finally:
         kubectl("delete", "pods", "--all", "--grace-period=1")  # while the driver can unprepare
         api("DELETE", CLAIMS)
+    until(lambda: "released" in daemon.log)  # or no other target may offer the resource
 
 
 @pytest.mark.usefixtures("runtimes")
@@ -119,7 +122,7 @@ def test_on_dra_where_cdi_makes_the_user_the_owner_too(daemons, config, tmp_path
     ],
 )
 def test_on_docker_and_in_docker_exec(daemons, config, route, flags, own, expected):
-    daemons("serve", "--target", "docker", "--config", config, *flags)
+    daemon = daemons("serve", "--target", "docker", "--config", config, *flags)
     until(lambda: run("status").returncode == 0)
     words = ["-d", "--name=user", "--user=1000:1000", f"--group-add={own}"]
     words += IMAGE, "sh", "-c", f"{OPENS}; exec sleep 600"
@@ -134,3 +137,4 @@ def test_on_docker_and_in_docker_exec(daemons, config, route, flags, own, expect
         assert seen(docker("logs", "user")) == expected
     finally:
         remove_containers()
+    until(lambda: "released" in daemon.log)

@@ -56,15 +56,17 @@ def _resolve(root: str, path: str, visit: Visit) -> str | None:
             done = done.rpartition("/")[0]
         elif name not in ("", "."):
             visit(f"{root}{done}/")
+            here = f"{done}/{name}"
             try:
-                target = os.readlink(f"{root}{done}/{name}")
+                target = os.readlink(root + here)
             except OSError:
-                done += f"/{name}"
-                if not os.path.lexists(root + done):
+                target = here
+            if target == here:  # no link, or a root's /dev that is a link to the real one
+                if not os.path.lexists(root + (done := here)):
                     return None
+            elif (links := links + 1) > _MAX_LINKS or not _is_utf8(target):
+                return None
             else:
-                if (links := links + 1) > _MAX_LINKS or not _is_utf8(target):
-                    return None
                 done = "" if target.startswith("/") else done
                 names += target.split("/")[::-1]
     return done or "/"
