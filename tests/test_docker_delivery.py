@@ -84,16 +84,20 @@ def test_the_runtime_keeps_the_containers_own_groups():
     assert process == {"user": {"uid": 1000, "additionalGids": [7, 20, 44]}}
 
 
-def test_a_process_gets_its_variables_in_utf8_in_any_locale(tmp_path):
+@pytest.mark.parametrize("command", [["show"], ["docker", "run", "image"]])
+def test_variables_are_passed_in_utf8_in_any_locale(tmp_path, command):
+    (program := tmp_path / command[0]).write_text(
+        f'#!/bin/sh\nprintf %s "SERIAL=$SERIAL" "$@" > {tmp_path}/seen'
+    )
+    program.chmod(0o755)
     rig = DockerRig(tmp_path, engine=tmp_path / "no-docker")
     try:
         rig.boards(1)
         rig.write("rig-edits", {"env": {"SERIAL": "é\n😀"}})
         rig.serve()
         rig.env |= {"LC_ALL": "C", "PYTHONUTF8": "0"}
-        script = f'printf %s "$SERIAL" > {tmp_path}/seen'
-        done = rig.devplug("run", "--request", BOARD, "--", "sh", "-c", script)
+        done = rig.devplug("run", "--request", BOARD, "--", program, *command[1:])
         assert done.returncode == 0, done.stderr
-        assert (tmp_path / "seen").read_bytes() == "é\n😀".encode()
+        assert "SERIAL=é\n😀".encode() in (tmp_path / "seen").read_bytes()
     finally:
         rig.close()

@@ -4,6 +4,8 @@ import base64
 import json
 
 import pytest
+from machines import EXAMPLES
+from processes import run, wait
 
 from devplug import DeviceNode, Edits
 from devplug.linux.node_groups import NodeGroups
@@ -106,3 +108,19 @@ def test_an_unwritable_directory_is_a_warning_at_start_and_then_a_refusal(
     machine.add_node("/dev/tty3", 20)
     with pytest.raises(Refusal, match="set --cdi-dir"):
         devices.add_to(Edits(nodes=[TTY]))
+
+
+def test_the_flag_reaches_the_kubelets_answer(daemons, kubelet, machine, tmp_path):
+    machine.add_node("/dev/video0", 44)
+    flags = "--plugin=cameras:Cameras", "--node-groups", f"--cdi-dir={tmp_path}/cdi"
+    daemons("serve", *flags, cwd=EXAMPLES)
+    wait(lambda: kubelet.allocatable("example.com/camera"))
+    assert kubelet.admit({"example.com/camera": 1}).edits.cdi == ("devplug.local/group=g44",)
+    assert list(defined(tmp_path / "cdi")) == ["devplug.local/group=g44"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--target=docker", "--node-groups"]])
+def test_a_cdi_directory_that_would_stay_unused_is_refused(daemons, tmp_path, flags):
+    flags = [*flags, f"--cdi-dir={tmp_path}", f"--docker-socket={tmp_path}/no-docker"]
+    done = run("serve", f"--config={EXAMPLES}/usb.yaml", *flags, env=daemons.env)
+    assert (done.returncode, "--cdi-dir is for" in done.stderr) == (2, True), done.stderr
