@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import click
 
 from devplug.cli import daemon_socket
+from devplug.cli.docker_command import DockerCommand
 from devplug.daemon.logs import printable
-from devplug.launch.docker_command import DockerCommand
 from devplug.model.errors import BadInput, Refusal
 from devplug_runtime import client
 
@@ -54,7 +54,10 @@ def command(
         answer = _allocate(socket, question | {"wait": wait or timeout is not None}, timeout)
         if docker:
             try:
-                words = docker.with_edits(str(question["id"]), answer["edits"], answer["engine"])
+                groups = answer.get("groups", ())  # an older daemon sends none
+                words = docker.with_edits(
+                    str(question["id"]), answer["edits"], answer["engine"], groups
+                )
             except Refusal:
                 with contextlib.suppress(Refusal):  # or else, when the daemon sees this process end
                     daemon_socket.ask(
@@ -95,8 +98,9 @@ def _become(words: list[str], env: dict[str, str]) -> NoReturn:
     """With exec, the terminal, signals and exit status are the command's own."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
         signal.signal(number, signal.SIG_DFL)
+    added = {name.encode(): value.encode() for name, value in env.items()}  # in any locale
     try:
-        os.execvpe(words[0], words, os.environ | env)
+        os.execvpe(words[0], words, os.environb | added)
     except (OSError, ValueError) as error:
         _say(f"cannot run {words[0]!r}: {getattr(error, 'strerror', error)}")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)

@@ -13,6 +13,7 @@ from devplug.model.allocations import Allocation, Owner
 from devplug.model.devices import Device
 from devplug.model.edits import DeviceNode, Edits, Mount, Volume
 from devplug.model.footprint import Amount, Footprint
+from devplug.model.joined import Joined, join
 
 Json = dict[str, Any]
 
@@ -62,6 +63,11 @@ def row_of(record: Record, target: str) -> Row:
         "footprint": record.footprint and to_json(record.footprint),
         "boot": record.boot,
     }
+    given = (one.env.items() for one in (held.pool_edits, *(one.edits for one in held.devices)))
+    if joined := {
+        key: one.separator for env in given for key, one in env if isinstance(one, Joined)
+    }:
+        notes["joined"] = joined
     texts = (json.dumps(one, default=to_json) for one in (held, notes))
     return Row(
         held.id, record.plugin, target, record.state, record.created, record.announced, *texts
@@ -77,10 +83,11 @@ def records_of(rows: Iterable[Row]) -> list[Record]:
 
 def _record(row: Row, devices: dict[Device, Device]) -> Record:
     stored, notes = json.loads(row.allocation), json.loads(row.notes)
-    found = (Device(**one | {"edits": _edits(one["edits"])}) for one in stored["devices"])
+    joined = notes.pop("joined", {})
+    found = (Device(**one | {"edits": _edits(one["edits"], joined)}) for one in stored["devices"])
     built: Json = {
         "devices": [devices.setdefault(one, one) for one in found],
-        "pool_edits": _edits(stored["pool_edits"]),
+        "pool_edits": _edits(stored["pool_edits"], joined),
         "owner": stored["owner"] and Owner(**stored["owner"]),
     }
     held = Allocation(**stored | built)
@@ -93,7 +100,7 @@ def _record(row: Row, devices: dict[Device, Device]) -> Record:
         order=notes.pop("order", 0),
         lease=notes.pop("lease", "") or _first_release_lease(held, notes),
         announced=bool(row.announced),
-        edits=edits and _edits(edits),
+        edits=edits and _edits(edits, {}),
         footprint=footprint and _footprint(footprint),
         boot=notes.pop("boot", ""),
         notes=notes,
@@ -111,8 +118,11 @@ def _footprint(stored: Json) -> Footprint:
     return Footprint(amounts, frozenset(stored["paths"]), frozenset(stored["beside"]))
 
 
-def _edits(stored: Json) -> Edits:
+def _edits(stored: Json, joined: Mapping[str, str]) -> Edits:
+    """`joined` has the separators of the variables that are `Joined`."""
+    env = stored["env"].items()
     built: Json = {
+        "env": {key: join([one], joined[key]) if key in joined else one for key, one in env},
         "nodes": [DeviceNode(**node) for node in stored["nodes"]],
         "mounts": [Mount(**mount) for mount in stored["mounts"]],
         "volumes": [Volume(**volume) for volume in stored["volumes"]],

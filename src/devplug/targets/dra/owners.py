@@ -29,12 +29,12 @@ class OwnerTracker:
         resource: str,
         engine: Engine,
         settings: DraSettings,
+        specs: Specs,
         fetch: Callable[[Owner], Awaitable[Claim]],
     ) -> None:
         self.wake = asyncio.Event()
         self._resource, self._engine, self._leases = resource, engine, engine.leases
-        self._settings, self._fetch = settings, fetch
-        self._specs = Specs(settings.cdi_dir)
+        self._settings, self._specs, self._fetch = settings, specs, fetch
         self._abandoned_since: dict[Record, float] = {}
 
     def held(self, claim: str | None = None) -> list[Record]:

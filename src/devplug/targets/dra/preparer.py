@@ -32,14 +32,20 @@ class Prepared(NamedTuple):
 
 class Preparer:
     def __init__(
-        self, resource: str, engine: Engine, api: Api, node: str, settings: DraSettings
+        self,
+        resource: str,
+        engine: Engine,
+        api: Api,
+        node: str,
+        settings: DraSettings,
+        specs: Specs,
     ) -> None:
         self.resource, self.driver, self.node = resource, settings.driver(resource), node
-        self._engine, self._specs, self._lock = engine, Specs(settings.cdi_dir), asyncio.Lock()
+        self._engine, self._specs, self._lock = engine, specs, asyncio.Lock()
         self._leases = engine.leases
         self._fetch = functools.partial(claims.fetch, api, self.driver, node)
         self._indexed: tuple[Pool, dict[str, str]] | None = None
-        self.owners = OwnerTracker(resource, engine, settings, self._fetch)
+        self.owners = OwnerTracker(resource, engine, settings, specs, self._fetch)
 
     async def prepare(self, owner: Owner) -> list[Prepared]:
         """Raises Refusal. A claim's allocations are made together or not at all."""

@@ -13,7 +13,7 @@ from devplug.engine.surroundings import Target
 from devplug.engine.tasks import cancel
 from devplug.kube.api import Api, node_name
 from devplug.linux.sockets import check_room
-from devplug.model.edits import NO_EDITS
+from devplug.model.edits import NO_EDITS, Edits
 from devplug.model.errors import Refusal
 from devplug.targets.dra.endpoint import Endpoint
 from devplug.targets.dra.notes import Notes
@@ -36,13 +36,14 @@ class DraTarget(Target):
         self._trackers: dict[str, asyncio.Task[None]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._publisher = Publisher(self._api, self._node, engine.services.problems, self._offers)
-        self._specs, self._withdrawn = Specs(settings.cdi_dir), set[Record]()
+        self._specs, self._withdrawn = Specs(settings, engine.services.root), set[Record]()
 
     async def open(self, status: Callable[[], dict[str, Any]]) -> None:
         tasks = self._engine.services.tasks
         self._tasks += (
             tasks.keep("watching slices", self._publisher.mirror.run),
             tasks.keep("publishing slices", self._publisher.run),
+            tasks.keep("following links", lambda: self._specs.follow(self._edits)),
         )
 
     async def close(self) -> None:
@@ -58,6 +59,9 @@ class DraTarget(Target):
 
     def describe(self, record: Record) -> dict[str, Any]:
         return {"request": Notes.of(record).request}
+
+    def _edits(self) -> dict[str, Edits]:
+        return {one.allocation.id: one.edits for one in self._engine.leases.records() if one.edits}
 
     def _offers(self) -> dict[str, Offer | None]:
         """Not before the kubelet knows the driver, or a pod's first prepare would fail."""
@@ -98,7 +102,9 @@ class DraTarget(Target):
 
     def _serve(self, resource: str) -> None:
         services, wake = self._engine.services, self._publisher.wake.set
-        preparer = Preparer(resource, self._engine, self._api, self._node, self._settings)
+        preparer = Preparer(
+            resource, self._engine, self._api, self._node, self._settings, self._specs
+        )
         driver = preparer.driver
         if driver in self._endpoints:  # its earlier resource has gone
             self._endpoints[driver].preparer = preparer

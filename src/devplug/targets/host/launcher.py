@@ -8,16 +8,24 @@ from devplug.model.edits import Edits
 from devplug.model.errors import Refusal
 from devplug.targets.host import availability, launches
 from devplug.targets.host.containers import Containers
+from devplug.targets.host.delivery import Delivery
 from devplug.targets.host.docker_api import DockerApi
 from devplug.targets.host.launches import ACCEPTS, Caller, Launch, LaunchRequest
 from devplug.targets.host.owners import OwnerTracker
+from devplug.targets.host.settings import DockerSettings
 
 
 class Launcher:
     def __init__(
-        self, engine: Engine, api: DockerApi, containers: Containers, owners: OwnerTracker
+        self,
+        engine: Engine,
+        api: DockerApi,
+        containers: Containers,
+        owners: OwnerTracker,
+        settings: DockerSettings,
     ) -> None:
         self._engine, self._api, self._containers, self._owners = engine, api, containers, owners
+        self._delivery = Delivery(settings, engine.services.root, engine.services.state_dir)
 
     async def make(self, request: LaunchRequest, caller: Caller) -> dict[str, Any]:
         chosen = await availability.choose(self._engine, request)
@@ -27,7 +35,7 @@ class Launcher:
             # A plain process has the host's nodes and files already.
             needless=ACCEPTS["run"] if request.route == "process" else frozenset(),
             despite=availability.despite(request),
-            finish=lambda edits: [_combine(request, chosen, edits)] * len(edits),
+            finish=lambda edits: [self._combine(request, chosen, edits)] * len(edits),
         )
         asks = [Ask(resource, ids, notes=notes) for resource, ids in chosen.items()]
         launch = Launch(await self._engine.leases.make(asks, options))
@@ -41,11 +49,12 @@ class Launcher:
         """The last steps, which bear repeating for a client that asks again after a crash."""
         edits = launch.edits
         assert edits
+        given = self._delivery.answer(launch.request.route, edits)
         runtime = await self._runtime(edits, launch.request)
         for volume in edits.volumes:
             await self._api.create_volume(volume.name, volume.driver)
         await self._engine.leases.pre_start(launch.lease)
-        return {"edits": edits, "runtime": runtime, "engine": str(self._api.socket)}
+        return given | {"runtime": runtime, "engine": str(self._api.socket)}
 
     async def preview(self, request: LaunchRequest) -> dict[str, Any]:
         """Without `allocate`, which would prepare the devices."""
@@ -61,8 +70,8 @@ class Launcher:
             offer = engine.offer(resource)
             edits += [offer.pool.edits, *(device.edits for device in offer.devices(ids))]
         partial = [one.name for one in map(engine.runner, chosen) if one.defines("allocate")]
-        combined = _combine(request, chosen, edits)
-        return {"edits": combined, "engine": str(self._api.socket), "partial": partial}
+        given = self._delivery.answer(request.route, self._combine(request, chosen, edits))
+        return given | {"engine": str(self._api.socket), "partial": partial}
 
     async def _runtime(self, edits: Edits, request: LaunchRequest) -> list[str]:
         """The command that devplug-runtime hands over to; empty for its default."""
@@ -72,15 +81,16 @@ class Launcher:
             raise Refusal(f"the plugin needs the runtime {edits.runtime}; add it to daemon.json")
         return [] if command[0].endswith("devplug-runtime") else command
 
-
-def _combine(request: LaunchRequest, chosen: dict[str, list[str]], edits: list[Edits]) -> Edits:
-    own = {"DEVPLUG_ALLOCATION": request.id}
-    for resource, ids in chosen.items():
-        own[launches.ids_variable(resource)] = ",".join(ids)
-    if request.route == "process":
-        own["DEVPLUG_NODES"] = ":".join({node.host_path: 0 for one in edits for node in one.nodes})
-        edits = [Edits(env=one.env) for one in edits]
-    try:
-        return Edits(env=own).merge(*edits)
-    except ValueError as error:
-        raise Refusal(f"{error}; these devices cannot go into one container") from None
+    def _combine(
+        self, request: LaunchRequest, chosen: dict[str, list[str]], edits: list[Edits]
+    ) -> Edits:
+        own = {"DEVPLUG_ALLOCATION": request.id}
+        for resource, ids in chosen.items():
+            own[launches.ids_variable(resource)] = ",".join(ids)
+        if request.route == "process":
+            own["DEVPLUG_NODES"] = self._delivery.node_list(edits)
+            edits = [Edits(env=one.env) for one in edits]
+        try:
+            return Edits(env=own).merge(*edits)
+        except ValueError as error:
+            raise Refusal(f"{error}; these devices cannot go into one container") from None

@@ -47,7 +47,7 @@ class DockerTarget(Target):
         api = DockerApi(settings.docker_socket)
         self._containers = Containers(api, engine, self._destroyed)
         self._owners = OwnerTracker(engine, api, self._containers, settings)
-        self._launcher = Launcher(engine, api, self._containers, self._owners)
+        self._launcher = Launcher(engine, api, self._containers, self._owners, settings)
         self._queue = Queue(engine, self._launcher, settings)
         self._owners.in_flight = self._queue.in_flight.keys()
         self._adopted: set[tuple[str, str]] = set()  # Docker engines, with the resources looked at

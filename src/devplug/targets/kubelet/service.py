@@ -37,7 +37,7 @@ class Ownership(NamedTuple):
     pod_resources: PodResources
     handover: Handover
     allocated: Callable[[], None]
-    groups: Callable[[Edits], Edits] | None = None
+    groups: Callable[[Edits], Edits] | None
 
 
 class Service:

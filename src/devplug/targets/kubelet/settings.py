@@ -1,11 +1,13 @@
 """How the kubelet target is set up."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from devplug.kubelet.paths import CHECKPOINT
 from devplug.kubelet.timeouts import Timeouts
+from devplug.model.edits import Edits
 
 Route = Literal["direct", "watcher"]
 
@@ -16,7 +18,16 @@ class KubeletSettings:
     plugin_dir: Path
     route: Route = "direct"
     most_failures: int | None = None  # registrations in a row, after which the daemon exits
+    group_specs: Path | None = None  # with --node-groups, the CDI directory
     timeouts: Timeouts = field(default_factory=Timeouts)
+
+    def group_adder(self, root: Path) -> Callable[[Edits], Edits] | None:
+        """What adds the nodes' groups to an answer. Without the flag, none of it is loaded."""
+        if not self.group_specs:
+            return None
+        from devplug.targets.kubelet.groups import GroupDevices
+
+        return GroupDevices(root, self.group_specs, self.checkpoint).add_to
 
     @property
     def kubelet_socket(self) -> Path:

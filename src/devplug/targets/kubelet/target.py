@@ -44,7 +44,8 @@ class KubeletTarget(Target):
         self._index = PodIndex(engine, pod_resources.kubelet)
         self._tracker = OwnerTracker(engine, self._index, self._checkpoint, pod_resources, timeouts)
         handover = Handover(self._index, self._checkpoint, timeouts, services.timing.hook_timeout)
-        self._ownership = Ownership(pod_resources, handover, self._tracker.wake)
+        groups = settings.group_adder(services.root)
+        self._ownership = Ownership(pod_resources, handover, self._tracker.wake, groups)
         self._tracking = services.tasks.keep("tracking owners", self._tracker.run)
 
     def review(self) -> None:
@@ -54,11 +55,8 @@ class KubeletTarget(Target):
         """A pod's resource may have been renamed while no daemon had a record of it."""
         for entry in self._index.unserved:
             why = f"held under another name, in {entry.resource}, by the pod {entry.pod}"
-            yield Use(
-                self._engine.occupancy.index.traces("", entry.ids),
-                why,
-                partial(self._is_left_over, entry),
-            )
+            footprint = self._engine.occupancy.index.traces("", entry.ids)
+            yield Use(footprint, why, partial(self._is_left_over, entry))
 
     def in_use(self, running: bool) -> Mapping[str, Set[str]]:
         return self._in_use(running)
