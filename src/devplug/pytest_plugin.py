@@ -1,4 +1,4 @@
-"""The `kubelet` fixture. pytest loads this for every project, so gRPC is imported on use."""
+"""One fixture for each target. pytest loads this for every project, so each is imported on use."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from devplug.testing import Kubelet
+    from devplug.testing import Docker, Dra, Kubelet
 
 
 @pytest.fixture
@@ -15,4 +15,22 @@ def kubelet() -> Iterator["Kubelet"]:
     from devplug.testing import Kubelet
 
     with Kubelet() as running:
+        yield running
+
+
+@pytest.fixture
+def dra() -> Iterator["Dra"]:
+    """An embedded API server, scheduler and kubelet, for the DRA target."""
+    from devplug.testing import Dra
+
+    with Dra() as running:
+        yield running
+
+
+@pytest.fixture
+def docker() -> Iterator["Docker"]:
+    """An embedded Docker engine, for the Docker target."""
+    from devplug.testing import Docker
+
+    with Docker() as running:
         yield running

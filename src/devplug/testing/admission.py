@@ -28,8 +28,9 @@ def allocate(manager: Manager, pod: Pod, machine: topology.Node) -> None:
         container, resource = members[asker.name], stock.resource
         if ids := choice.settle(_preferred(manager, resource, choice)):
             answers[container.name].append(_allocate(manager, resource, ids))
+            answer = answers[container.name][-1].SerializeToString()
             with manager.lock:
-                manager.grants.append(Grant(pod.uid, container.name, resource, ids))
+                manager.grants.append(Grant(pod.uid, container.name, resource, ids, answer))
             container.ids[resource], container.edits = ids, _combine(answers[container.name])
         if resource == list(container.limits)[-1]:
             manager.write_checkpoint()
@@ -51,6 +52,7 @@ def allocate(manager: Manager, pod: Pod, machine: topology.Node) -> None:
 
 
 def start(manager: Manager, container: Container) -> None:
+    """At each start of a container. Allocate is not repeated: its first answer stands."""
     for resource, ids in container.ids.items():
         client = manager.clients.get(resource)
         if not client or client.options.pre_start_required:

@@ -2,15 +2,19 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
 from devplug.daemon.process import running
 from devplug.daemon.settings import Settings
+from devplug.daemon.survey import look
 from devplug.engine.core import Engine
+from devplug.engine.services import Services
 from devplug.kubelet.timeouts import Timeouts
+from devplug.model.devices import Pool, Skipped
 from devplug.plugin import Plugin
 
 T = TypeVar("T")
@@ -28,6 +32,24 @@ HASTY = Timeouts(
 )
 
 
+def hasten(settings: Settings) -> Settings:
+    """With the waiting times that suit the stand-ins."""
+    return dataclasses.replace(
+        settings,
+        kubelet=dataclasses.replace(settings.kubelet, timeouts=HASTY),
+        dra=settings.dra and dataclasses.replace(settings.dra, tick=HASTY.tick),
+        docker=settings.docker and dataclasses.replace(settings.docker, tick=HASTY.tick),
+    )
+
+
+def survey(plugin: Plugin, settings: Settings) -> tuple[Mapping[str, Pool], Sequence[Skipped]]:
+    """One dry run of `start`, `discover` and `stop`. Raises Refusal."""
+    services = Services(
+        root=settings.root, state_dir=settings.state_dir, target=settings.target, dry_run=True
+    )
+    return _run(look(plugin, services))
+
+
 class EmbeddedDaemon:
     def __init__(self, settings: Settings, plugins: Sequence[Plugin]) -> None:
         self._stack = contextlib.AsyncExitStack()
@@ -40,6 +62,23 @@ class EmbeddedDaemon:
             return look(self._engine)
 
         return _run(on_loop())
+
+    def load(self, plugins: Sequence[Plugin]) -> None:
+        """As a change of the config file does."""
+        self.inspect(lambda engine: engine.load(plugins))
+
+    def resources(self) -> set[str]:
+        return self.inspect(lambda engine: set(engine.resources))
+
+    def has_discovered(self) -> bool:
+        """Raises RuntimeError if the daemon cannot get that far."""
+
+        def discovered(engine: Engine) -> bool:
+            if problems := [one for one in engine.services.problems if one.fails != "nothing"]:
+                raise RuntimeError(problems[0].message)
+            return all(one.inventory is not None for one in engine.runners.values())
+
+        return self.inspect(discovered)
 
     def stop(self) -> None:
         _run(self._stack.aclose())

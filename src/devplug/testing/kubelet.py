@@ -1,29 +1,24 @@
 """The embedded kubelet, as a test sees it."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
 import tempfile
 import threading
-import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from devplug.daemon.settings import Settings
-from devplug.engine.core import Engine
 from devplug.kubelet.paths import CHECKPOINT
 from devplug.plugin import Plugin
-from devplug.testing import admission
-from devplug.testing.embedded import HASTY, EmbeddedDaemon
+from devplug.testing import admission, waiting
+from devplug.testing.embedded import EmbeddedDaemon, hasten
 from devplug.testing.manager import Manager
-from devplug.testing.pods import Container, Listed, Pod, Rejected
+from devplug.testing.pods import Container, Listed, Pod, Rejected, check_limits
 from devplug.testing.servers import Servers
 from devplug.topology import Node
-
-T = TypeVar("T")
 
 
 class Kubelet:
@@ -62,33 +57,22 @@ class Kubelet:
         hook_timeout: float = 20.0,
     ) -> None:
         """Run the real daemon with these plugins, and wait until all their pools are listed."""
-        settings = Settings.of(
-            root=root,
-            kubelet_dir=self.dir,
-            state_dir=self.dir / "state",
-            registration=registration,
-            hook_timeout=hook_timeout,
-        )
-        hasty = dataclasses.replace(settings.kubelet, timeouts=HASTY)
+        settings = self._settings(root=root, registration=registration, hook_timeout=hook_timeout)
         lists = self._manager.lists.copy()
-        daemon = EmbeddedDaemon(dataclasses.replace(settings, kubelet=hasty), plugins)
-        self._daemons.append(daemon)
+        self._daemons.append(daemon := EmbeddedDaemon(settings, plugins))
 
-        def listed(engine: Engine) -> bool:
-            if problems := [one for one in engine.services.problems if one.fails != "nothing"]:
-                raise RuntimeError(problems[0].message)
-            discovered = all(one.inventory is not None for one in engine.runners.values())
-            return discovered and all(
-                self._manager.lists[one] > lists[one] for one in engine.resources
+        def listed() -> bool:
+            return daemon.has_discovered() and all(
+                self._manager.lists[one] > lists[one] for one in daemon.resources()
             )
 
-        self.wait(lambda: daemon.inspect(listed), 2 * hook_timeout + 10)
+        self.wait(listed, 2 * hook_timeout + 10)
 
     def stop_serving(self) -> None:
         """Stop what `serve` started. Its ledger stays for the next `serve`, as on a node."""
         resources: set[str] = set()
         while self._daemons:
-            resources |= self._daemons[-1].inspect(lambda engine: set(engine.resources))
+            resources |= self._daemons[-1].resources()
             self._daemons.pop().stop()
         with contextlib.suppress(TimeoutError):  # a process may serve them too
             self.wait(lambda: resources.isdisjoint(self._manager.clients), 1)
@@ -117,8 +101,7 @@ class Kubelet:
     ) -> Pod:
         """Admit and start a pod, given each container's limits. Raises Rejected."""
         for limits in (*init, *sidecars, *containers):
-            if not isinstance(limits, Mapping) or not all(type(n) is int for n in limits.values()):
-                raise TypeError(f'expected limits such as {{"example.com/gpu": 1}}, not {limits!r}')
+            check_limits(limits)
         members = [
             *(Container(f"init{n}", limits, "init") for n, limits in enumerate(init)),
             *(Container(f"sidecar{n}", limits, "sidecar") for n, limits in enumerate(sidecars)),
@@ -171,12 +154,12 @@ class Kubelet:
         self.start()
         return rejected
 
-    @staticmethod
-    def wait(condition: Callable[[], T], timeout: float = 10.0) -> T:
-        """The condition's first true value. Raises TimeoutError."""
-        deadline = time.monotonic() + timeout
-        while not (result := condition()):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"the condition did not come true within {timeout:g} s")
-            time.sleep(0.002)
-        return result
+    wait = staticmethod(waiting.wait)
+
+    def _settings(self, **flags: Any) -> Settings:
+        return hasten(Settings.of(kubelet_dir=self.dir, state_dir=self.dir / "state", **flags))
+
+    def _restart_containers(self, pod: Pod) -> None:
+        """They get the edits that they had. Raises Rejected if PreStartContainer fails."""
+        for container in pod.containers:
+            admission.start(self._manager, container)

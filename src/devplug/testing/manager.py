@@ -4,6 +4,7 @@ As in the real one: a stream's end drops whichever client now has that resource;
 finished pods are reclaimed lazily; and reclaiming forgets devices that are being allocated.
 """
 
+import base64
 import json
 import threading
 from collections import Counter, defaultdict
@@ -19,6 +20,7 @@ class Grant(NamedTuple):
     container: str
     resource: str
     ids: list[str]
+    answer: bytes  # the serialised ContainerAllocateResponse
 
 
 class Manager:
@@ -95,7 +97,7 @@ class Manager:
                     "ContainerName": grant.container,
                     "ResourceName": grant.resource,
                     "DeviceIDs": self._by_node(grant),
-                    "AllocResp": "",
+                    "AllocResp": base64.b64encode(grant.answer).decode(),
                 }
                 for grant in self.grants
             ]

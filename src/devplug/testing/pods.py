@@ -1,4 +1,4 @@
-"""What the embedded kubelet tells a test."""
+"""What the fixtures tell a test."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from devplug.model.edits import Edits
 
 
 class Rejected(Exception):
-    """The kubelet did not admit the pod; the text is what its status would say."""
+    """The pod or container did not start; the text is what its user would be told."""
 
     def __init__(self, message: str, reason: str = "UnexpectedAdmissionError") -> None:
         super().__init__(message)
@@ -49,3 +49,8 @@ class Pod:
     def edits(self) -> Edits:
         """What its last container, usually the only one, was given."""
         return self.containers[-1].edits
+
+
+def check_limits(limits: Mapping[str, int]) -> None:
+    if not isinstance(limits, Mapping) or not all(type(n) is int for n in limits.values()):
+        raise TypeError(f'expected limits such as {{"example.com/gpu": 1}}, not {limits!r}')

@@ -1,0 +1,1 @@
+"""The Docker target's surroundings: the engine and its command."""

@@ -1,0 +1,1 @@
+"""The DRA target's surroundings: API server, scheduler, kubelet and container runtime."""
