@@ -57,7 +57,8 @@ class DockerApi:
 
     async def _call(self, method: str, path: str, body: object = None) -> tuple[int, Any]:
         async with self._request(method, path, body) as (status, reader):
-            content = await asyncio.wait_for(reader.read(), _TIMEOUT)
+            async with asyncio.timeout(_TIMEOUT):  # 3.11's wait_for can lose a cancellation
+                content = await reader.read()
             return status, json.loads(content) if content or status == 200 else None
 
     @contextlib.asynccontextmanager
@@ -70,7 +71,8 @@ class DockerApi:
             reader, writer = await asyncio.open_unix_connection(self.socket, limit=1 << 22)
             try:
                 writer.write(f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content)
-                answer = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _TIMEOUT)
+                async with asyncio.timeout(_TIMEOUT):
+                    answer = await reader.readuntil(b"\r\n\r\n")
                 yield int(answer[9:12]), reader
             finally:
                 writer.close()
