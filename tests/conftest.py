@@ -7,6 +7,8 @@ from npu_machines import Npus
 from processes import Daemons
 from stand_ins import Embedded
 
+pytest.register_assert_rewrite("tables")
+
 
 @pytest.fixture
 def machine(tmp_path):
