@@ -20,7 +20,7 @@ class Untracked(Plugin):
 
     def __init__(self, *, events, edition, devices, common=(), slow=None, failing=0):
         """`slow` has the seconds that hooks take. The `failing`th call of `allocate` fails."""
-        self._events, self._edition, self._devices = events, edition, devices
+        self._events, self._edition, self._devices = events, int(edition), devices
         self._common = Edits(nodes=[DeviceNode(path) for path in common])
         self._slow, self._failing, self._calls = slow or {}, failing, itertools.count(1)
         self._has_discovered = False
