@@ -9,6 +9,7 @@ import pytest
 from stand_ins import RESOURCE, Hooked, Plain, things, wait
 
 from devplug import Device, DeviceNode, Edits, Mount, Plugin, Pool, Refusal, Skipped, Volume
+from devplug.config.document import from_text
 from devplug.testing import Listed, Rejected, discover
 from devplug.wire import deviceplugin_pb2 as pb
 
@@ -79,6 +80,20 @@ def test_a_claim_has_parameters_and_may_span_slices(dra, machine):
     with pytest.raises(Rejected, match="70 free") as rejection:
         dra.admit({RESOURCE: 71})
     assert rejection.value.reason == "Unschedulable"
+
+
+def test_an_attribute_may_come_straight_from_the_config(dra, machine):
+    class Text(str):
+        pass
+
+    attributes = from_text("{lanes: 4, fast: true}", "config").data | {"model": Text("x")}
+    dra.serve(Plain(Device("a", attributes=attributes)), root=machine.root, hook_timeout=1)
+    assert dra._published(RESOURCE)[0]["attributes"] == {
+        "id": {"string": "a"},
+        "lanes": {"int": 4},
+        "fast": {"bool": True},
+        "model": {"string": "x"},
+    }
 
 
 def test_a_container_gets_what_only_docker_can_deliver(docker, machine):

@@ -50,13 +50,17 @@ def _entries(device: Device, driver: str, dropped: dict[str, str]) -> Iterator[E
         if why := _fault(name, value, len(common) + 1):
             dropped[name] = why
         else:
-            kind = (
-                "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "string"
-            )
-            common[name] = {kind: value}
+            common[name] = _typed(value)
     for key in device.ids:
         named = {} if _fault("id", key, 0) else {"id": {"string": key}}
         yield {"name": device_name(key), "attributes": named | common}
+
+
+def _typed(value: str | int) -> Entry:
+    """The client cannot encode a subclass, such as a number from the config file."""
+    if isinstance(value, str):
+        return {"string": str.__str__(value)}
+    return {"bool": value} if isinstance(value, bool) else {"int": int(value)}
 
 
 def _fault(name: str, value: str | int, earlier: int) -> str:

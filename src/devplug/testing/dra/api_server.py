@@ -9,6 +9,8 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import NamedTuple
 
+import msgspec
+
 from devplug.kube.api import Api, ApiError, Kind, Object
 
 
@@ -125,7 +127,12 @@ class DirectApi(Api):
                 yield change.what, change.changed
 
     async def put(self, kind: Kind, body: Object) -> Object:
-        return self._server.put(kind.plural, body)
+        """Through the real client's encoder, which refuses subclasses of int and str."""
+        try:
+            sent = msgspec.json.encode(body)
+        except TypeError as error:
+            raise ApiError(f"cannot send {kind.plural}: {error}") from None
+        return self._server.put(kind.plural, msgspec.json.decode(sent))
 
     async def delete(self, kind: Kind, name: str) -> None:
         self._server.delete(kind.plural, name)
