@@ -124,7 +124,8 @@ def test_compat_keeps_the_old_names_warns_of_dropped_keys_and_reloads(
     warning = json.loads(daemon.log.splitlines()[0])
     assert f"ignoring {path}:2: devices[0].count: unknown key" in warning["msg"]
     path.write_text(path.read_text().replace('"fuse"', '"other"'))
-    wait(lambda: kubelet.allocatable("devic.es/other"))
+    (renamed,) = wait(lambda: kubelet.devices("devic.es/other")).values()
+    assert not renamed.healthy  # the pod still has it
 
 
 def test_compat_keeps_the_older_default_domain_where_it_is_in_use(kubelet, machine, daemons):

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 from machines import EXAMPLES
@@ -145,7 +144,7 @@ def test_liveness_fails_when_a_task_crashes(kubelet, serve, monkeypatch):
     monkeypatch.setattr(OwnerTracker, "_look", lambda _: 1 / 0)
     daemon = serve(Hooked("a"))
     wait(daemon.problems)
-    page = daemon.inspect(lambda engine: Pages(engine, Mock()).public["/healthz"]())
+    page = daemon.inspect(lambda engine: Pages(engine).public["/healthz"]())
     assert (page.status, "tracking owners crashed" in page.body) == (503, True)
 
 

@@ -138,7 +138,7 @@ def test_what_a_renamed_plugin_left_in_the_ledger_is_not_given_out(tmp_path):
         ):
             ledger.execute("UPDATE allocations SET plugin = 'former'")
         rig.serve(flag)
-        assert rig.status()["pools"][0]["healthy"] == 0
+        assert rig.status()["pools"][0]["healthy"] == 1
         assert "under the plugin name 'former'" in rig.daemon.log
     finally:
         rig.close()

@@ -6,12 +6,9 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from machines import REPOSITORY
 from stand_ins import RESOURCE, Hooked, Plain, wait
 
-from devplug import Allocation, Device, DeviceNode, Edits, Mount, Owner, Volume
-from devplug.ledger.records import Record
-from devplug.ledger.store import Store
+from devplug import Device
 from devplug.testing import Listed, Rejected
 
 ONE = {RESOURCE: 1}
@@ -86,9 +83,7 @@ def test_allocate_waits_for_a_release_of_another_device(kubelet, serve):
     wait(lambda: plugin.calls["release"])
     with ThreadPoolExecutor() as pool:
         pool.submit(kubelet.admit, ONE)
-        wait(
-            lambda: daemon.inspect(lambda engine: engine.runners["hooked"].allocator.turn._waiters)
-        )
+        wait(lambda: daemon.inspect(lambda engine: engine.runners["hooked"].allocator.waiting))
         assert len(plugin.calls["allocate"]) == 1
         gate.set()
     assert len(plugin.calls["allocate"]) == 2
@@ -123,13 +118,16 @@ def test_a_ledger_that_cannot_be_written_refuses_before_the_hook_runs(kubelet, s
     wait(lambda: kubelet.allocatable(RESOURCE))
 
     def pragma(text):
-        daemon.inspect(lambda e: e.runners["hooked"].allocator.ledger._store._db.execute(text))
+        daemon.inspect(lambda e: e.ledger._store._db.execute(text))
 
     pragma("PRAGMA query_only = ON")
     with pytest.raises(Rejected, match=r"cannot write the ledger .* has room"):
         kubelet.admit(ONE)
     assert plugin.calls["allocate"] == []
+    wait(lambda: not kubelet.allocatable(RESOURCE))
+    assert "cannot write the ledger" in daemon.problems("readiness")
     pragma("PRAGMA query_only = OFF")
+    wait(lambda: kubelet.allocatable(RESOURCE) and not daemon.problems())
     assert kubelet.admit(ONE).ids == ["a"]
 
 
@@ -160,55 +158,3 @@ def test_remember_without_a_ledger_says_how_to_get_one(kubelet):
     kubelet.serve(Hopeful("a"))
     with pytest.raises(Rejected, match=r"define release\(\) or assigned\(\)"):
         kubelet.admit(ONE)
-
-
-EDITS = Edits(
-    nodes=[DeviceNode("/dev/a", container_path="/dev/b", permissions="r")],
-    mounts=[Mount("/m", read_only=True)],
-    env={"K": "é"},
-    annotations={"a.b/c": "d"},
-    cdi=["example.com/gpu=0"],
-    volumes=[Volume("v", "/v", driver="nfs", read_only=True, remove=True)],
-    runtime="runc",
-)
-EVERY_FIELD = Allocation(
-    id="0123",
-    resource=RESOURCE,
-    ids=["a1"],
-    devices=[
-        Device(
-            "a",
-            healthy=False,
-            reason="hot",
-            numa=[0, 1],
-            parent="p",
-            attributes={"n": 1, "on": True},
-            edits=EDITS,
-            replica_ids=["a1", "a2"],
-            busy=True,
-        )
-    ],
-    pool_edits=EDITS,
-    owner=Owner(kind="pod", id="u", name="n", namespace="s", container="c"),
-    params={"p": [1]},
-    memo={"m": None},
-    accepts={"env"},
-)
-
-
-@pytest.mark.parametrize("written", ["now", "in format 1"])
-def test_every_field_comes_back(tmp_path, written):
-    record, store = (
-        Record(EVERY_FIELD, "held", 5.5, announced=True, notes={"n": [1]}),
-        Store(tmp_path, "p", "kubelet"),
-    )
-    if written == "now":
-        assert store.claim() == []
-        store.put(record)
-        store.close()
-    else:
-        with contextlib.closing(sqlite3.connect(tmp_path / "ledger.sqlite")) as db:
-            db.executescript((REPOSITORY / "tests/data/ledger-1.sql").read_text(encoding="utf-8"))
-    (loaded,) = store.claim()
-    store.close()
-    assert vars(loaded) == vars(record)

@@ -208,9 +208,12 @@ def test_links_are_those_of_real_machines_and_are_read_once(kubelet, gpus, serve
             cell = machine["links"][int(one[4:12], 16)][int(other[4:12], 16)]
             assert score == (100 * int(cell[2:]) + 10 if cell[:2] == "NV" else 60 - LEVELS[cell])
         calls = (gpus.directory / "topology_calls").read_text()
-        pair, seven = (indices(kubelet.admit({pool.resource: count})) for count in (2, 6))
+        pods = [kubelet.admit({pool.resource: count}) for count in (2, 6)]
+        pair, rest = map(indices, pods)
         assert pool.links[tuple(map(uuid, pair))] == max(pool.links.values())
-        assert (len(seven), (gpus.directory / "topology_calls").read_text()) == (6, calls)
+        assert (len(rest), (gpus.directory / "topology_calls").read_text()) == (6, calls)
+        for pod in pods:
+            kubelet.delete(pod)
         daemon.stop()
 
 

@@ -104,11 +104,22 @@ def test_several_containers_are_answered_in_order(kubelet):
     assert paths == [["/dev/c"], ["/dev/b", "/dev/a"]]
 
 
-def test_a_failure_for_one_container_releases_the_earlier_ones(kubelet):
+def test_an_unhealthy_device_for_one_container_refuses_all_before_any_hook(kubelet):
     kubelet.serve(plugin := Hooked("a", Device("b", healthy=False)))
     with pytest.raises(grpc.RpcError, match="'b'"):
         allocate(kubelet, ["a"], ["b"])
-    assert [one.ids for one in wait(lambda: plugin.calls["release"])] == [("a",)]
+    assert plugin.calls["allocate"] == []
+
+
+def test_a_failure_for_one_container_releases_the_earlier_ones(kubelet):
+    class Picky(Hooked):
+        def allocate(self, allocation):
+            return None if allocation.ids == ("b",) else allocation.edits
+
+    kubelet.serve(plugin := Picky("a", "b", "c"))
+    with pytest.raises(grpc.RpcError, match="must return Edits"):
+        allocate(kubelet, ["a"], ["b"], ["c"])
+    wait(lambda: [one.ids for one in plugin.calls["release"]] == [("a",), ("b",)])
 
 
 @pytest.mark.parametrize(

@@ -172,16 +172,19 @@ def test_cdi_with_only_kernel_vfs_writes_and_names_nothing(kubelet, nic, offer, 
     assert (edits.kinds, specs(tmp_path)) == ({"env"}, {})
 
 
-def test_a_removed_pools_spec_keeps_only_what_a_pod_holds(kubelet, nic, offer, tmp_path):
+@pytest.mark.parametrize(("vendor", "spec"), [("15b3", "b"), ("ffff", "a")])
+def test_one_spec_defines_what_a_pod_holds_of_a_removed_pool(
+    kubelet, nic, offer, tmp_path, vendor, spec
+):
     offer({"selectors": {"isRdma": True}}, useCdi=True)
     nic.run_pod(kubelet.admit({A: 1}).uid)
     (other := tmp_path / "cdi/sriov-dp-intel.com-net-accel-x.yaml").write_text('{"devices": []}')
-    offer({"resourceName": "b", "selectors": {"isRdma": True}}, useCdi=True)
-    assert {name[-6]: list(devices) for name, devices in specs(tmp_path).items()} == {
-        "a": ["0000:c1:01.0"],
-        "b": ["0000:c1:01.1"],
-        other.name[-6]: [],
-    }
+    offer({"resourceName": "b", "selectors": {"isRdma": True, "vendors": [vendor]}}, useCdi=True)
+    defined = [(name[-6], key) for name, devices in specs(tmp_path).items() for key in devices]
+    assert [one for one in defined if one[0] == "a" or one[1].endswith(".0")] == [
+        (spec, "0000:c1:01.0")
+    ]
+    assert other.exists()
 
 
 @pytest.mark.parametrize(("policy", "parents"), [("packed", 1), ("spread", 2), ("balanced", 2)])
@@ -290,9 +293,9 @@ def test_a_config_edit_does_not_offer_a_pods_vf_a_second_time(kubelet, nic, offe
 
     hold(True)
     offer({"selectors": {"vendors": ["ffff"]}}, {"selectors": {}})
-    if sign:
-        assert (kubelet.devices(A), healthy(kubelet, B)) == ({key: Listed(False)}, ["01.1"])
-    hold(False)  # the kubelet's checkpoint still has the pod
+    assert (healthy(kubelet, A), healthy(kubelet, B)) == ([], ["01.1"])
+    hold(False)
+    kubelet.delete(pod)  # the kubelet's checkpoint still has it
     wait(lambda: healthy(kubelet, B) == ["01.0", "01.1"])
 
 

@@ -113,8 +113,13 @@ class Engine:
                 footprint, boot = self.occupancy.footprint(record), self.machine.boot
                 if (footprint, boot) != (record.footprint, record.boot):
                     self.ledger.update([record], footprint=footprint, boot=boot)
-        faults = chain.from_iterable(map(capacity.faults, self.runners.values()))
-        self.services.problems.replace("CapacityLost", dict(faults), "nothing")
+        faults = {
+            resource: why
+            for runner in self.runners.values()
+            for resource, why in capacity.faults(runner)
+            if self.resources.get(resource, runner) is runner
+        }
+        self.services.problems.replace("CapacityLost", faults, "nothing")
         self._warn_of_sharing()
         self.changed()
 

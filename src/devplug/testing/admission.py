@@ -16,7 +16,7 @@ from devplug.model.edits import DeviceNode, Edits, Mount
 from devplug.testing.manager import Grant, Manager
 from devplug.testing.pods import Container, Pod, Rejected
 from devplug.topology.admission import walk
-from devplug.topology.stock import Choice, Stock
+from devplug.topology.resource_state import Choice, ResourceState
 from devplug.wire import deviceplugin_pb2 as pb
 
 
@@ -24,8 +24,10 @@ def allocate(manager: Manager, pod: Pod, machine: topology.Node) -> None:
     members = {container.name: container for container in pod.containers}
     answers: defaultdict[str, list[pb.ContainerAllocateResponse]] = defaultdict(list)
 
-    def pick(asker: topology.Container, stock: Stock, choice: Choice) -> Iterator[list[str]]:
-        container, resource = members[asker.name], stock.resource
+    def pick(
+        asker: topology.Container, state: ResourceState, choice: Choice
+    ) -> Iterator[list[str]]:
+        container, resource = members[asker.name], state.resource
         if ids := choice.settle(_preferred(manager, resource, choice)):
             answers[container.name].append(_allocate(manager, resource, ids))
             answer = answers[container.name][-1].SerializeToString()

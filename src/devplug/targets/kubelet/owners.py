@@ -19,6 +19,7 @@ from devplug.engine.tasks import woken
 from devplug.kubelet.checkpoint import Checkpoint, Entry
 from devplug.kubelet.podresources import Listing, PodName, PodResources
 from devplug.kubelet.timeouts import Timeouts
+from devplug.linux.cgroups import PodCgroup
 from devplug.targets.kubelet.pods import Pod, PodIndex
 
 log = logging.getLogger("devplug")
@@ -68,10 +69,14 @@ class OwnerTracker:
             for pod in pods:
                 self._name(pod, listing)
             await self._judge(idle, pods, listing)
+        elif self._awaits_unserved() and self._pod_resources.safe():
+            self._listed_at = time.monotonic()
+            await self._pod_resources.list()  # only then does the kubelet drop pods that are gone
+            self._index.learn(await self._checkpoint.fresh(self._timeouts.rewrite))
         young = any(time.monotonic() - pod.first_seen < self._timeouts.unrecorded for pod in every)
         if pods or young or (every and contested):
             return self._timeouts.tick
-        return self._timeouts.poll if every else None
+        return self._timeouts.poll if every or (self._index.unserved and contested) else None
 
     def _judge_without_list(self, pod: Pod, entries: list[Entry] | None) -> None:
         """The kubelet may start a pod again, with no Allocate, while its checkpoint has it."""
@@ -101,6 +106,12 @@ class OwnerTracker:
                 return waited >= timeouts.quiet
         in_doubt = any(pod.absent_since or now - pod.last_active < timeouts.poll for pod in idle)
         return bool(idle) and waited >= (timeouts.relist if in_doubt else timeouts.poll)
+
+    def _awaits_unserved(self) -> bool:
+        """A pod that has no record holds devices back, and no cgroup will show its end."""
+        due = self._index.unserved and time.monotonic() - self._listed_at >= self._timeouts.poll
+        blind = due and not PodCgroup(self._engine.services.root, "").in_sight()
+        return bool(blind and self._engine.occupancy.has_polled_uses)
 
     def _name(self, pod: Pod, listing: Listing | None) -> None:
         """Complete the owners from List, and let the plugins know."""

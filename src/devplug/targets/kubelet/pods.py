@@ -78,17 +78,20 @@ class PodIndex:
                 claimed.add((owner.id, owner.container, *key))
             elif record.state == "held":
                 waiting.setdefault(key, []).append(record)
-        new = [entry for entry in entries if entry.ids and entry[:4] not in claimed]
-        self.unserved = [entry for entry in new if entry.resource not in resources]
-        for entry in (one for one in new if one.resource in resources):
+        earlier, self.unserved = self.unserved, []
+        for entry in (one for one in entries if one.ids and one[:4] not in claimed):
             owner = Owner(kind="pod", id=entry.pod, container=entry.container)
             if queue := waiting.get((entry.resource, entry.ids)):
                 self._leases.assign([queue.pop()], owner, announce=False)
+            elif entry.resource not in resources:
+                self.unserved.append(entry)
             else:  # made by the plugin that devplug replaced, or before the state was lost
                 asks = [Ask(entry.resource, sorted(entry.ids))]
                 self._leases.adopt(
                     asks, LeaseOptions(ACCEPTS, owner=owner), given_nodes(entry.answer)
                 )
+        if self.unserved != earlier:
+            self._engine.update_holds()
 
     def pods(self, entries: list[Entry] | None) -> list[Pod]:
         """Every pod with an allocation, after learning what the checkpoint has to tell."""

@@ -49,7 +49,9 @@ class KubeletTarget(Target):
         self._tracking = services.tasks.keep("tracking owners", self._tracker.run)
 
     def review(self) -> None:
-        self._index.learn(self._checkpoint.read())
+        self._index.learn(entries := self._checkpoint.read())
+        if entries is None and not self._checkpoint.path.exists():  # it has written down no answer
+            self._index.end(pod for pod in self._index.pods(None) if not (pod.uid or pod.durable))
 
     def uses(self) -> Iterator[Use]:
         """A pod's resource may have been renamed while no daemon had a record of it."""
