@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 
 import pytest
@@ -41,6 +42,15 @@ def serve(kubelet, machine):
     yield start
     for daemon in started:
         daemon.stop()
+
+
+@pytest.fixture(params=["kubelet", "dra", "docker"])
+def world(request, tmp_path):
+    """An embedded target, as the tables see it."""
+    from tables.embedded import WORLDS  # after the call that has its asserts rewritten
+
+    with contextlib.closing(WORLDS[request.param](tmp_path)) as made:
+        yield made
 
 
 @pytest.fixture

@@ -37,11 +37,11 @@ class DockerRig:
         )
         self.write("devices", {BOARD: boards, NIC: others})
 
-    def serve(self, *flags, env=None):
+    def serve(self, *flags, env=None, pools=2):
         plugins = ("--plugin", "boards_rig:Rig", "--plugin", "boards_rig:Other")
         arguments = ("serve", "--target", "docker", *plugins, *self._engine, *flags)
         self.daemon = self._daemons(*arguments, env=env, cwd=Path(__file__).parent)
-        wait(lambda: len(self.status()["pools"]) == 2, 30)
+        wait(lambda: len(self.status()["pools"]) == pools, 30)
 
     def status(self):
         return client.ask(self.socket, {"do": "status"}, patience=30)

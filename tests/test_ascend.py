@@ -169,6 +169,18 @@ def test_preset_vnpus_take_their_chip_out_and_go_one_to_a_container(kubelet, npu
     assert len(npus.vnpus()) == 3
 
 
+def test_a_held_chip_that_is_split_stays_with_its_pod(kubelet, npus, start):
+    npus.plug("310P", 1)
+    start()
+    pod = kubelet.admit({P310: 1})
+    npus.split(0, "vir04")
+    kubelet.stop_serving()
+    start()
+    assert sick(kubelet, f"{P310}-4c") == ["Ascend310P-4c-100-0"]
+    kubelet.delete(pod)
+    wait(lambda: kubelet.allocatable(f"{P310}-4c"))
+
+
 def test_virtual_is_decided_for_each_container(kubelet, npus, start):
     npus.plug("310P", 2).split(0, "vir04")
     start(runtime=True)

@@ -180,6 +180,16 @@ def test_a_failed_release_holds_the_device_back_and_is_retried(rig):
     assert granted(waiter) == "b0"
 
 
+def test_a_waiter_for_a_device_that_cannot_be_released_holds_up_no_other(rig):
+    rig.boards(2)
+    rig.write("rig-release-fails")
+    rig.serve()
+    rig.devplug("run", "--request", BOARD, "true")
+    wait(lambda: len(rig.events("release")) > 1)
+    queued(rig, 2)
+    assert granted(hold(rig)) == "b1"
+
+
 def test_a_hung_hook_has_a_deadline_and_holds_up_no_other_plugin(rig):
     rig.boards(1, nics=1)
     rig.write("rig-allocate-hangs")
@@ -298,6 +308,22 @@ def test_release_by_hand(rig):
     assert rig.devplug("release", "--force", key).returncode == 0
     wait(lambda: not rig.held())
     assert "no allocation or container" in rig.devplug("release", key).stderr
+
+
+def test_release_takes_the_id_that_the_plugin_was_told(rig):
+    rig.boards(1)
+    rig.serve()
+    granted(hold(rig))
+    assert rig.devplug("release", "--force", rig.events("allocate")[0]["id"]).returncode == 0
+    wait(lambda: not rig.held())
+
+
+def test_a_request_learns_that_the_ledger_is_damaged(rig):
+    rig.boards(1)
+    (rig.directory / "state").mkdir()
+    (rig.directory / "state/ledger.sqlite").write_text("not a database " * 100)
+    rig.serve(pools=0)
+    wait(lambda: "cannot open the ledger" in rig.devplug("run", "--request", BOARD, "true").stderr)
 
 
 def test_nonsense_on_the_socket_and_a_second_daemon(rig):

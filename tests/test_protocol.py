@@ -213,6 +213,14 @@ def test_a_list_over_4_mib_is_refused_with_advice_and_the_last_one_stands(kubele
     wait(lambda: kubelet.allocatable(RESOURCE) == 50_000 and not daemon.problems())
 
 
+def test_an_answer_over_4_mib_is_refused_and_released(kubelet):
+    edits = Edits(env={f"V{number}": "x" * 100_000 for number in range(50)})
+    kubelet.serve(plugin := Hooked(Device("a", edits=edits)))
+    with pytest.raises(Rejected, match=r"the answer needs 5,0.* \(4 MiB\)"):
+        kubelet.admit({RESOURCE: 1})
+    wait(lambda: plugin.calls["release"])
+
+
 def test_every_hook_may_be_async(kubelet):
     seen = []
 

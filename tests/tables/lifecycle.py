@@ -118,6 +118,20 @@ def held_through_a_change(world, change, plugin, *, away=False):
     passes_on_only_at_the_end(world, owner, resource, meanwhile=0, afterwards=count)
 
 
+def a_held_card_is_repartitioned(world):
+    """Its slices have IDs and nodes of their own."""
+    owner = hold_one(world)
+    world.plug("slice")
+    world.serve(world.device("a1", "slice", resource="slice", parent="a"))
+    world.offers(slice=0)
+    world.refusal(slice=1)
+    owner.end()
+    world.offers(slice=1)
+    assert world.admit(slice=1).hardware() == {"slice"}
+    world.serve(world.device("a", "tty"))
+    world.offers(board=0)
+
+
 def an_unplug_pairs_the_nodes_anew(world):
     world.plug("cam0", "cam1", "mic0", "mic1")
     world.serve_generic({"paths": [{"path": world.path("cam*")}, {"path": world.path("mic*")}]})
@@ -252,6 +266,7 @@ CASES = {
         the_second_of_two_resources_fails,
         an_unplug_pairs_the_nodes_anew,
         sticks_renumber,
+        a_held_card_is_repartitioned,
         replicas_share_a_node,
         devices_share_a_control_node,
         two_resources_offer_one_node,

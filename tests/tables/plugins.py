@@ -57,6 +57,7 @@ class Untracked(Plugin):
         return Device(
             one["id"],
             replica_ids=[f"{one['id']}-{number}" for number in range(one["replicas"])],
+            parent=one["parent"] or None,
             edits=Edits(nodes=nodes, env=one["env"]),
             attributes={"edition": self._edition},
         )

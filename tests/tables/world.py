@@ -75,7 +75,7 @@ class World(abc.ABC):
         staged.symlink_to(os.path.relpath(self.machine.path(self.path(to)), link.parent))
         staged.replace(link)
 
-    def device(self, key, *nodes, resource="board", inside=None, replicas=0, env=None):
+    def device(self, key, *nodes, resource="board", inside=None, replicas=0, env=None, parent=""):
         """For `serve`. `inside` is the first node's path in the container."""
         paths = {self.path(name): self.path(name) for name in nodes}
         return {
@@ -83,6 +83,7 @@ class World(abc.ABC):
             "resource": self.resource(resource),
             "nodes": paths | ({self.path(nodes[0]): inside} if inside else {}),
             "replicas": replicas,
+            "parent": parent and f"{self.tag}-{parent}",
             "env": env or {},
         }
 

@@ -49,7 +49,7 @@ def _device(
         healthy=not trouble,
         reason=trouble,
         numa=chip.numa if catalogue.config.topology else None,
-        parent=f"chip {chip.phy}" if vnpu else f"card {chip.card}",
+        parent=catalogue.name(Part(chip.phy)) if vnpu else f"card {chip.card}",
         attributes={name: value for name, value in facts.items() if value != ""},
         edits=Edits(nodes=[own_node(part, chip)]),
         replica_ids=ids if len(ids) > 1 else (),

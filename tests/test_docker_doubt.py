@@ -1,0 +1,47 @@
+"""Until the right Docker engine has answered, no device is given or released."""
+
+import threading
+
+import pytest
+from tables.lifecycle import hold_one
+
+pytestmark = pytest.mark.parametrize("world", ["docker"], indirect=True)
+
+
+def test_nothing_is_given_before_docker_has_listed_its_containers(world, monkeypatch):
+    engine, thawed = world._fixture._engine, threading.Event()
+    given = {"Devices": [{"PathOnHost": world.path("tty")}]}
+    outsider = {"HostConfig": given, "Config": {"Labels": {}}, "Mounts": []}
+    engine.start(key := engine.create("outsider", outsider))
+    answer = engine.answer
+    monkeypatch.setattr(engine, "answer", lambda *call: thawed.wait(30) and answer(*call))
+    monkeypatch.setattr(world, "start", world._start_daemon)  # it will not be ready
+    world.plug("tty")
+    world.configure(world.device("a", "tty"))
+    world.serving = True
+    try:
+        assert "Docker has not said yet" in world.refusal(board=1)
+        assert "so none is given" in " ".join(world.status()["problems"])
+    finally:
+        thawed.set()
+    world.wait(lambda: world.status()["ready"], "Docker's answer")
+    assert "in use by the container outsider" in world.refusal(board=1)
+    engine.remove(key)
+    assert world.admit(board=1).hardware() == {"tty"}
+
+
+def test_another_docker_engines_word_releases_nothing(world):
+    owner, engine = hold_one(world), world._fixture._engine
+    world.stop()
+    info, containers = engine._info, engine._containers
+    engine._info, engine._containers = info | {"ID": "rootless"}, {}
+    world._start_daemon()
+    world.serving = True
+    world.wait(lambda: "not the Docker engine" in " ".join(world.status()["problems"]), "a problem")
+    assert "not the Docker engine" in world.refusal(board=1)
+    assert not world.calls("release")
+    world.stop()
+    engine._info, engine._containers = info, containers
+    world.start()
+    owner.end()
+    assert world.wait(lambda: world.ids("release"), "release") == world.ids("allocate")
