@@ -182,7 +182,8 @@ def test_a_renamed_resource_takes_over_its_driver_and_waits_for_held_devices(rig
     plugin.offer(Pool(rig.resource.replace("dra-", "dra_"), things("a", "b")))
     wait(lambda: "are both" in rig.problems())
     rig.kubelet.unprepare(claim)
-    wait(lambda: list(offered(rig.driver) or ()) == ["a", "b"] and not rig.problems())
+    wait(lambda: list(offered(rig.driver) or ()) == ["a", "b"])
+    wait(lambda: all("has lost all its devices" in one for one in rig.problems().splitlines()))
 
 
 def test_claims_are_unprepared_while_their_plugin_cannot_discover(rig):

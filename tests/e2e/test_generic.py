@@ -83,7 +83,7 @@ def test_a_restarted_container_finds_its_usb_stick_under_a_new_tty(daemons, mkno
         machine.plug(port, "0403", "6001", number, serial, nodes=nodes, make=make)
 
     plug("1-1", "MINE", 2, "ttyUSB0", 5)
-    daemons("serve", "--config", EXAMPLES / "usb.yaml", "--root", tmp_path)
+    daemon = daemons("serve", "--config", EXAMPLES / "usb.yaml", "--root", tmp_path)
     example = yaml.safe_load((EXAMPLES / "pod.yaml").read_text())["spec"]["containers"][0]
     script = "until [ -e /tmp/end ]; do sleep 0.1; done"
     main = container("main", example["resources"]["limits"], script)
@@ -93,7 +93,12 @@ def test_a_restarted_container_finds_its_usb_stick_under_a_new_tty(daemons, mkno
     machine.unplug("1-1")
     plug("1-1", "OTHER", 3, "ttyUSB0", 7)
     plug("1-2", "MINE", 4, "ttyUSB1", 8)
-    until(lambda: allocatable("example.com/modem") == 2)
+
+    def health():
+        (pool,) = (one for one in daemon.status()["pools"] if one["resource"].endswith("modem"))
+        return pool["healthy"], pool["unhealthy"]
+
+    until(lambda: health() == (1, 1))  # the other stick has the node that the pod was given
     pod.run("(sleep 0.2; touch /tmp/end) >/dev/null 2>&1 &")
     until(lambda: pod.restarts == 1 and pod.status["containerStatuses"][0]["ready"])
     assert pod.run("stat -c %T /dev/modem") == "8"

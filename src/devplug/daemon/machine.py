@@ -20,9 +20,8 @@ from devplug.model.footprint import Resolved
 
 
 def copies_of(settings: Settings) -> Copies:
-    """A private directory lets a daemon recover from the loss of its whole state directory."""
+    """A Docker host may have no kubelet, so its second copy goes beside the socket."""
     private = [Path(f"{settings.docker.socket}.held")] if settings.docker else []
-    private += [settings.dra.cdi_dir / "devplug-held"] if settings.dra else []
     shared = defaults.status_dirs(settings.kubelet.plugin_dir, settings.state_dir)
     return Copies(settings.target, settings.state_dir, shared, private)
 
