@@ -1,5 +1,7 @@
 """These tests run as root inside the real-node tool's namespaces: see `make e2e`."""
 
+import contextlib
+import json
 import os
 import shutil
 import stat
@@ -26,6 +28,16 @@ def private_dev():
         ln -s /proc/self/fd fd && ln -s pts/ptmx ptmx && mount --rbind /run/dev /dev
     """
     subprocess.run(["sh", "-ec", script], check=True)
+
+
+@pytest.fixture(autouse=True)
+def no_copies_left(tmp_path):
+    """A daemon that is killed under its owners would hold their nodes back from later tests."""
+    yield
+    for path in Path("/var/lib/kubelet/device-plugins/devplug").glob("held/*/*.json"):
+        with contextlib.suppress(FileNotFoundError):
+            if Path(json.loads(path.read_bytes())["stateDir"]).is_relative_to(tmp_path):
+                path.unlink()
 
 
 @pytest.fixture

@@ -139,6 +139,8 @@ class Allocator:
                 del self._assigned_calls[record]
             await asyncio.sleep(delay)
         problems.clear(*key)
+        with contextlib.suppress(Refusal):  # a crash would have it called again
+            await self._ledger.sync()
         self._announcing.discard(record)
 
     async def _release(self, record: Record) -> None:
