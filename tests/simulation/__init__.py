@@ -1,0 +1,1 @@
+"""A seeded simulation of one machine, on a virtual clock: see docs/development.md."""
