@@ -133,14 +133,17 @@ class DeviceIndex:
     def _amount(self, resource: str, device: Device, path: str, spelt: set[str]) -> Amount:
         if path in _CONTROL_NODES and len(spelt) > 1:
             return Amount.COMMON
+        amount = Amount.WHOLE
         for other_resource, other in self._listing(path):
             if other.id == device.id and (other_resource == resource or resource not in self.pools):
                 continue
             if path not in (theirs := {*host_paths(other), *other.edits.cdi}):
                 continue
             siblings = device.parent and device.parent == other.parent and device.id != other.id
-            if siblings or (spelt - theirs and theirs - spelt):
+            if siblings:  # their parent's node, unless another device lists it too
+                amount = Amount.SHARED
+            elif spelt - theirs and theirs - spelt:
                 return Amount.COMMON
-            if other_resource == resource:
+            elif other_resource == resource:
                 return Amount.SHARED
-        return Amount.WHOLE
+        return amount
