@@ -102,6 +102,8 @@ def edited(sections, chance):
     for name in chance.sample([*_CHOICES, "resource", "plugin", "serials"], chance.randint(1, 2)):
         if name == "serials":
             moving = chance.choice(SERIALS)
+            if any(moving in one.serials and len(one.serials) < 3 for one in sections):
+                continue
             for index, one in enumerate(sections):
                 joins = index == at and moving not in one.serials
                 kept = {*one.serials, moving} if joins else {*one.serials} - {moving}

@@ -76,8 +76,8 @@ class Docker:
     def _create(self):
         chance, resources = self._chance, self._world.resources()
         if len(self.owners) < 8:
-            wanted = chance.sample(resources, chance.choice([1, 1, len(resources)]))
-            requests = {one: chance.choice([1, 1, 1, 2]) for one in wanted}
+            wanted = chance.sample(resources, chance.choice([1, 1, 1, len(resources)]))
+            requests = {one: chance.choice([1, 1, 1, 1, 1, 2]) for one in wanted}
             route = chance.choice(self._routes)
             launch = Launch(next(self._numbers), route, requests, self._world.hardware)
             self.owners[launch.name] = launch

@@ -11,6 +11,7 @@ from devplug.targets.dra.settings import DraSettings
 from devplug.wire import dra_pb2 as pb
 from devplug.wire import registration_pb2 as watcher_pb
 from simulation.api_server import NODE, ApiServer
+from simulation.clock import now
 from simulation.judge import Owner
 from simulation.sockets import Failed, replace_grpc
 
@@ -18,8 +19,9 @@ _TIMEOUT = 45.0  # the kubelet's own
 
 
 class Claim:
-    def __init__(self, name, uid):
+    def __init__(self, name, uid, from_template):
         self.name, self.uid = name, uid
+        self.doomed = from_template  # it is deleted with its last pod
         self.results, self.reserved = [], []
         self.cdi, self.env = None, {}  # while the kubelet has it as prepared
         self.pods = []  # those that the kubelet has not finished with
@@ -104,7 +106,8 @@ class Cluster:
             for device in free[:count]:
                 taken.add((driver, device))
                 results += [{"driver": driver, "pool": NODE, "request": request, "device": device}]
-        claim = claims[name] = claim or Claim(name, f"claim{next(self._numbers)}")
+        uid = f"claim{next(self._numbers)}"
+        claim = claims[name] = claim or Claim(name, uid, chance.random() < 0.5)
         claim.results = results
         self._world.note(f"{claim.uid} gets {[(r['driver'], r['device']) for r in results]}")
         self._add_pod(claim, Owner(claim.uid, self._world.hardware))
@@ -193,13 +196,9 @@ class Cluster:
 
     async def _unprepare(self, claim, drivers):
         async with claim.lock:
-            claim.cdi = None
-            for driver in drivers:
-                # Left out: the pod of a driver that never comes back, which only an operator ends.
-                for _ in range(20):
-                    if await self._call(driver, "NodeUnprepareResources", claim):
-                        break
-                    await asyncio.sleep(self._chance.uniform(1, 10))
+            claim.cdi, method = None, "NodeUnprepareResources"
+            while drivers := [one for one in drivers if not await self._call(one, method, claim)]:
+                await asyncio.sleep(self._chance.uniform(1, 20))
 
     def _unprepare_early(self):
         """As when another of the claim's pods ends that had never reached prepare."""
@@ -225,18 +224,17 @@ class Cluster:
 
     def _force_delete(self):
         # Left out: a later pod of a shared claim, which the kubelet tells no driver of.
-        if (pod := self._any_live()) and pod.known:
+        if (pod := self._any_live()) and pod.known and self._cgroups.get(pod.uid):
             self._end(pod, self._chance.choice([0.5, 2, 30]))
 
     def _end(self, pod, stopping=0):
         async def finish():
-            if not stopping:
-                self._stopped(pod)
-            if not any(one.worker for one in claim.pods):
-                await self._unprepare(claim, drivers)
+            if not pod.owner.may_start:
+                unprepare = self._world.spawn(self._unprepare(claim, drivers))
+                await asyncio.wait([unprepare], timeout=30)
+                claim.doomed |= not unprepare.done()  # an operator deletes it by force
             self._unreserve(pod)
-            await asyncio.sleep(stopping)
-            self._stopped(pod)
+            await asyncio.sleep(stopped_at - now())
             self._cgroups.pop(pod.uid, None)
             claim.pods.remove(pod)
             del self.owners[pod.uid]
@@ -247,8 +245,12 @@ class Cluster:
             pod.worker.cancel()
             pod.worker = None
             pod.owner.may_start = any(one.worker for one in claim.pods)
+            stopped_at = now() + stopping
             if stopping:
                 self._unreserve(pod)
+                self._world.later(stopping, self._stopped, pod)
+            else:
+                self._stopped(pod)
             self._world.spawn(finish())
 
     def _stopped(self, pod):
@@ -261,8 +263,8 @@ class Cluster:
             claim.reserved.remove(pod.uid)
             if not claim.reserved:
                 claim.results = []
-                if self._chance.random() < 0.5:  # it was made from a template
-                    del self._api.claims[claim.name]
+        if claim.doomed and not claim.reserved and self._api.claims.get(claim.name) is claim:
+            del self._api.claims[claim.name]
 
     def _live(self):
         return [one for one in self.owners.values() if one.worker]

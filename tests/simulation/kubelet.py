@@ -189,8 +189,8 @@ class Kubelet:
             return
         containers = {
             name: {
-                resource: chance.choice([1, 1, 1, 2])
-                for resource in chance.sample(resources, chance.choice([1, 1, len(resources)]))
+                resource: chance.choice([1, 1, 1, 1, 1, 2])
+                for resource in chance.sample(resources, chance.choice([1, 1, 1, len(resources)]))
             }
             for name in chance.choice([["app"]] * 4 + [["init", "app"], ["app", "other"]])
         }

@@ -43,7 +43,7 @@ class World:
         self.hardware = Hardware(top / "root", self.files_changed)
         self.judge, self.daemon = Judge(self), Daemon(self)
         chance = self.chance
-        self.config, self.also_served = config.first(chance), ()
+        self.config, self.also_served = config.first(chance), chance.choice([(), config.PLUGINS])
         self.kinds = {
             name: chance.choice([Bare, Untracked, Tracked, Tracked]) for name in config.PLUGINS
         }
@@ -92,7 +92,7 @@ class World:
             raise Killed
 
     def restart_later(self):
-        self.later(self.chance.choice([0.01, 0.5, 0.5, 2, 15]), self._start)
+        self.later(self.chance.choice([0.01, 0.01, 0.5, 0.5, 0.5, 2, 2, 15]), self._start)
 
     async def _run(self):
         chance = self.chance
@@ -119,7 +119,7 @@ class World:
             self._plug_or_unplug: 4,
             self._renumber: 2,
             self._flap: 1,
-            self._edit: 4,
+            self._edit: 2.5,
             self._stop: 0.5,
             self._crash: 0.7,
             self._fill_disk: 0.3,
@@ -201,7 +201,7 @@ class World:
     def _plug_or_unplug(self):
         hardware, serial = self.hardware, self.chance.choice(SERIALS)
         if away := [one for one in SERIALS if one not in hardware.nodes]:
-            serial = self.chance.choice([serial, *away])
+            serial = self.chance.choice([serial, *away * 3])
         if serial in away:
             hardware.plug(serial)
             self.note(f"{serial} is plugged in at {hardware.nodes[serial]}")
@@ -228,9 +228,10 @@ class World:
         return not any(one.node == node and one.since > judge.seen_until for one in opened)
 
     def _flap(self):
-        name, serial = self.chance.choice(["sick", "extras"]), self.chance.choice(SERIALS)
-        getattr(self.hardware, name).symmetric_difference_update({serial})
-        self.note(f"{name}: {sorted(getattr(self.hardware, name))}")
+        hardware, chance = self.hardware, self.chance
+        hardware.sick = {*chance.sample(SERIALS, chance.choice([0, 0, 0, 2]))}
+        hardware.extras = {*chance.sample(SERIALS, 3)}
+        self.note(f"sick: {sorted(hardware.sick)}; with an optional node: {sorted(hardware.extras)}")
         self._refresh()
 
     def _refresh(self):
@@ -241,6 +242,7 @@ class World:
 
     def _edit(self):
         self.config = config.edited(self.config, self.chance)
+        self.also_served = self.chance.choice([(), config.PLUGINS])
         self.note(f"config: {'; '.join(map(str, self.config))}")
         if self.daemon.process:
             self.daemon.reload()
