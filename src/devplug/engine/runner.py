@@ -114,6 +114,7 @@ class Runner:
             if self.standby:
                 return self._services.timing.retry
         try:
+            asked = bool(self.wanted)
             found, resolved = await self._until_replaced("discover", self._discover())
             differs = (found, resolved) != (self.inventory, self.resolved)
             if differs:
@@ -122,7 +123,8 @@ class Runner:
                 self.had_devices.update(name for name, one in found.pools.items() if one.devices)
             if differs:
                 self._engine.survey()
-            self.allocator.discovered.set()
+            if asked:  # a removed plugin is not, and so may never have discovered
+                self.allocator.discovered.set()
             self._recovered()
         except Refusal as error:
             self._failing(error)  # before the lock is free for an `allocate`
