@@ -203,7 +203,7 @@ class Leases:
             async with allocator.hook_lock:
                 await allocator.release_all_due()
                 attempt.check()
-                self._check_still_offered(record, attempt)
+                self._check_still_offered(record, allocator, attempt)
                 attempt.begun += 1
                 edits.append(await allocator.allocate(record.allocation))
                 self._check_deliverable(record, edits[-1], options)
@@ -234,11 +234,13 @@ class Leases:
         engine.records_changed(records)
         return records
 
-    def _check_still_offered(self, record: Record, attempt: _Attempt) -> None:
+    def _check_still_offered(self, record: Record, allocator: Allocator, attempt: _Attempt) -> None:
         """A reload, or another daemon's lease, may have come since the reservation."""
         held = record.allocation
         offer = self._engine.offer(held.resource)
         try:
+            if self._engine.runner(held.resource).allocator is not allocator or allocator.blocked:
+                raise Unavailable(allocator.blocked or f"{held.resource} has changed its plugin")
             offer.devices(held.ids)
             if any(one.kind == "busy" for one in map(offer.by_id.get, held.ids) if one):
                 offer._replace(holds=()).check(held.ids)

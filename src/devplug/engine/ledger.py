@@ -97,7 +97,7 @@ class Ledger:
                 record.state = TRANSITIONS[record.state, event]
                 self._mark(record)
                 if record.state == "released":
-                    del self._records[key := record.allocation.id]
+                    self._records.pop(key := record.allocation.id, None)  # it may be unloaded
                     if not (record.durable or key in self._copied or key in self._writing):
                         del self._unwritten[key]
         return moving

@@ -84,6 +84,8 @@ class Runner:
             if self._wake.is_set():  # a storm of refreshes gets half a core at most
                 await asyncio.sleep(min(time.monotonic() - began, 1))
             await tasks.woken(self._wake, pause)
+        self.inventory = Inventory({}, [])  # nothing may be allocated while it stops
+        self._engine.survey()
         await self.stop()
         self._recovered()
 
