@@ -60,7 +60,7 @@ class DeviceIndex:
         amounts: dict[str, Amount] = {}
         spelt = {*paths, *device.edits.cdi}
         for path in (*paths, *device.edits.cdi):
-            amount = min(most, self._amount(resource, device, path, spelt))
+            amount = min(most, self._amount(plugin, resource, device, path, spelt))
             for name in (path, *self._resolved.get(path, ())):
                 amounts[name] = max(amount, amounts.get(name, amount))
         if device.parent:
@@ -130,14 +130,18 @@ class DeviceIndex:
             ]
         return self._wanting_whole[name]
 
-    def _amount(self, resource: str, device: Device, path: str, spelt: set[str]) -> Amount:
+    def _amount(
+        self, plugin: str, resource: str, device: Device, path: str, spelt: set[str]
+    ) -> Amount:
         if path in _CONTROL_NODES and len(spelt) > 1:
             return Amount.COMMON
         amount = Amount.WHOLE
         for other_resource, other in self._listing(path):
             if other.id == device.id and (other_resource == resource or resource not in self.pools):
                 continue
-            if path not in (theirs := {*host_paths(other), *other.edits.cdi}):
+            theirs = {*host_paths(other), *other.edits.cdi}
+            # Another plugin's list is of another moment, when the node may have been another's.
+            if path not in theirs or self._plugins[other_resource] != plugin:
                 continue
             siblings = device.parent and device.parent == other.parent and device.id != other.id
             if siblings:  # their parent's node, unless another device lists it too
