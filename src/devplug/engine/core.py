@@ -41,7 +41,7 @@ class Engine:
         self.leases = Leases(self)
         self.target = target(self)
         self.machine = machine(self)
-        self.occupancy = Occupancy(self.machine, shares_nodes=self.target.shares_nodes)
+        self.occupancy = Occupancy(self.machine, self._may_share)
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._wanted: dict[str, Plugin] = {}
         self._twice: set[tuple[str, str]] = set()
@@ -200,6 +200,11 @@ class Engine:
             self.survey()
 
         self._tasks[name] = tasks.keep(f"the plugin {name}", run)
+
+    def _may_share(self, resource: str) -> bool:
+        """A list from before a reload may have a node that has moved to another resource."""
+        runner = self.resources.get(resource)
+        return self.target.shares_nodes and bool(runner and runner.is_current)
 
     def _look_again(self) -> None:
         self._poll = None

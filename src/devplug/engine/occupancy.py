@@ -1,23 +1,23 @@
 """Decides which hardware is free, from the footprints of all that use it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from devplug.engine.holds import Hold
 from devplug.engine.surroundings import Machine, Use
 from devplug.ledger.records import Record
 from devplug.model.device_index import DeviceIndex, host_paths
 from devplug.model.devices import Device, Pool
-from devplug.model.footprint import Footprint, Resolved, conflict, grown, rebooted, shared, united
+from devplug.model.footprint import Footprint, Resolved, as_spelt, conflict, grown, shared, united
 from devplug.model.names import some
 
 Holds = dict[str, dict[str, Hold]]  # by resource and offered ID
 
 
 class Occupancy:
-    def __init__(self, machine: Machine, *, shares_nodes: bool) -> None:
+    def __init__(self, machine: Machine, may_share: Callable[[str], bool]) -> None:
         self.holds: Holds = {}
         self.has_polled_uses = False  # some holds end without an event
-        self._machine, self._shares_nodes = machine, shares_nodes
+        self._machine, self._may_share = machine, may_share
         self._pools: Mapping[str, Pool] = {}
         self._plugins: Mapping[str, str] = {}
         self._resolved: dict[str, Sequence[str]] = {}
@@ -42,16 +42,16 @@ class Occupancy:
 
     def footprint(self, record: Record) -> Footprint:
         """With all that its owner can open now, or after a restart."""
-        held, index = record.allocation, self.index
+        held, index, may_share = record.allocation, self.index, self._may_share
         if (footprint := record.footprint) is None:
             parts = [index.footprint(held.resource, one, record.plugin) for one in held.devices]
             footprint = parts[0] if len(parts) == 1 else united(parts)
-            if self._shares_nodes and len(self._pools) > 1 and held.resource in self._pools:
-                others = {resource for resource, _, _ in index.excluded_by(footprint)}
+            if len(self._pools) > 1 and held.resource in self._pools and may_share(held.resource):
+                others = {one for one, _ in index.sharing(footprint) if may_share(one)}
                 footprint = footprint._replace(beside=frozenset(others - {held.resource}))
             return footprint
         if record.boot != self._machine.boot:
-            footprint = rebooted(footprint)
+            footprint = as_spelt(footprint)  # no process outlives a reboot
         current = united(index.footprint(held.resource, one) for one in self._offered(record))
         return grown(footprint, current, self._resolved)
 

@@ -36,6 +36,7 @@ class Runner:
         self.resolved: Resolved = {}
         self.had_devices: set[str] = set()  # the resources that did, under this config
         self.standby = False
+        self.is_current = False  # the inventory is of the instance that the config wants
         self.stale = ""  # why the last inventory cannot be trusted
         self.wanted: Plugin | None = plugin
         self._wake = asyncio.Event()
@@ -46,7 +47,7 @@ class Runner:
     def replace(self, plugin: Plugin | None) -> None:
         """Switch to a new instance. With None, end once the last allocation is released."""
         if plugin is not self.wanted:
-            self.wanted, self.had_devices = plugin, set()
+            self.wanted, self.had_devices, self.is_current = plugin, set(), False
             self._wake.set()
 
     @property
@@ -121,7 +122,8 @@ class Runner:
             differs = (found, resolved) != (self.inventory, self.resolved)
             if differs:
                 self.inventory, self.resolved = found, resolved
-            if self.wanted is plugin:
+            self.is_current = self.wanted is plugin
+            if self.is_current:
                 self.had_devices.update(name for name, one in found.pools.items() if one.devices)
             if differs:
                 self._engine.survey()

@@ -7,7 +7,7 @@ as a tty and its by-id link, are an accident: each device then needs the whole o
 from collections.abc import Iterable, Iterator, Mapping
 
 from devplug.model.devices import Device, Pool
-from devplug.model.footprint import Amount, Footprint, Resolved, conflict
+from devplug.model.footprint import Amount, Footprint, Resolved, as_spelt, conflict
 
 Listed = tuple[str, Device]  # with its resource
 
@@ -94,11 +94,17 @@ class DeviceIndex:
             if name := conflict(held, self.footprint(resource, device)):
                 yield resource, device, name
 
+    def sharing(self, held: Footprint) -> Iterator[tuple[str, str]]:
+        """Each resource that lists the same hardware as it is spelt, with that name."""
+        for resource, device, _ in self.excluded_by(held):
+            if name := conflict(as_spelt(held), as_spelt(self.footprint(resource, device))):
+                yield resource, name
+
     def offered_twice(self) -> Iterator[tuple[str, str, str]]:
         """A path, and two resources that each offer the whole of it."""
         for resource, pool in self.pools.items() if len(self.pools) > 1 else ():
             for device in pool.devices:
-                for other, _, name in self.excluded_by(self.footprint(resource, device)):
+                for other, name in self.sharing(self.footprint(resource, device)):
                     if other > resource:
                         yield next(iter(host_paths(device)), name), resource, other
 

@@ -61,7 +61,7 @@ def grown(held: Footprint, current: Footprint, resolved: Resolved) -> Footprint:
     return Footprint(amounts, held.paths | current.paths, held.beside)
 
 
-def rebooted(held: Footprint) -> Footprint:
-    """Without what its paths resolved to, since no process outlives a reboot."""
+def as_spelt(held: Footprint) -> Footprint:
+    """Without what its paths resolved to."""
     names = (name for name in held.amounts if name in held.paths or name[0] != "/")
     return held._replace(amounts={name: held.amounts[name] for name in names})
