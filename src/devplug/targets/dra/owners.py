@@ -77,7 +77,8 @@ class OwnerTracker:
             starting = any(self._cgroup(uid).exists() for uid in claim.pods)
             if not claim.pods or (self._sees_processes() and not starting):
                 self.end([record])
-        elif abandoned and wanted:  # a kubelet that has lost its state never unprepares
+        elif abandoned and (wanted or self._sees_processes()):
+            # The kubelet has lost its state, or unprepared it while its plugin was not served.
             since = self._abandoned_since.setdefault(record, time.monotonic())
             if time.monotonic() - since >= self._settings.forgotten:
                 self.end([record])
