@@ -112,16 +112,19 @@ class LocalMachine:
             self._copies.remove([record.allocation.id])
             return False
         # The kubelet's checkpoint has told this daemon of those in its own resources.
-        adopted = engine.target.keeps_count and record.allocation.resource in engine.resources
-        return not adopted and record.state != "lapsed"
+        return record.state != "lapsed" and not (self._is_ours(copy) and self._listed_pods(copy))
 
     def _lasts(self, copy: Copy) -> bool:
         """A daemon that runs keeps its copies true. Without one, only a pod's end can be seen."""
         engine, resource = self._engine, copy.record.allocation.resource
-        if self._is_served(copy):
+        if self._is_served(copy) and not self._is_ours(copy):
             beside = copy.target == self._settings.target and resource not in engine.resources
             return not (beside and engine.target.shares_nodes)
         return copy.target != "kubelet" or self._pod_lives(copy)
+
+    def _is_ours(self, copy: Copy) -> bool:
+        both = copy.target == self._settings.target == "kubelet"
+        return both and copy.record.allocation.resource in self._engine.resources
 
     def _is_served(self, copy: Copy) -> bool:
         return self._exclusion.is_offered(copy.record.allocation.resource, copy.target)
