@@ -97,6 +97,8 @@ class Loop(asyncio.AbstractEventLoop):
         return task
 
     def call_exception_handler(self, context):
+        if isinstance(context.get("exception"), Killed):
+            return
         self._failed(
             f"{context['message']}: {context.get('exception')!r}", context.get("exception")
         )

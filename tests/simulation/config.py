@@ -81,6 +81,10 @@ def _variable(path):
     return path.removeprefix(hardware.DIRECTORY).replace("/", "_").replace("-", "_")
 
 
+def lists_nodes_in_two_plugins(sections):
+    return len({one.plugin for one in sections if one.path == "node"}) > 1
+
+
 def first(chance):
     parts = chance.choice([[SERIALS[:2]], [SERIALS[:4]], [SERIALS[:2], SERIALS[2:4]]])
     sections = [

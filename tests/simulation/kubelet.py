@@ -294,7 +294,8 @@ class Kubelet:
             self._end(pod, 0)
 
     def _force_delete(self):
-        if pod := self._any_admitted():
+        # Left out: a pod that leaves the checkpoint before devplug can have read it there.
+        if (pod := self._any_admitted()) and pod.asked[-1] < self._world.judge.seen_until:
             self._end(pod, self._chance.choice([0.5, 2, 30]) if pod.opened else 0)
 
     def _any_admitted(self):
