@@ -134,9 +134,11 @@ class Engine:
         """Work out afresh what is offered, and tell the target."""
         if self._changing or self._closed:
             return
+        if self._share_out():  # a last release has passed a resource on to another plugin
+            self.survey()
+            return
         self._changing = True
         try:
-            self._share_out()
             self.target.review()
             held = () if self.target.keeps_count else self.in_use()
             self.excluded = self.machine.exclusions(self.resources, held)
@@ -210,8 +212,8 @@ class Engine:
         self._poll = None
         self.changed()
 
-    def _share_out(self) -> None:
-        """A resource stays with the plugin that had it first."""
+    def _share_out(self) -> bool:
+        """A resource stays with the plugin that had it first. True if any has changed hands."""
         offered = {runner: runner.resources() for runner in self.runners.values()}
         earlier, clashes = self.resources, {}
         self.resources = {key: one for key, one in earlier.items() if key in offered.get(one, ())}
@@ -225,6 +227,7 @@ class Engine:
         self.services.problems.replace("ResourceClash", clashes)
         for resource in earlier.keys() - self.resources.keys():
             log.info("%s is no longer offered", resource)
+        return self.resources != earlier
 
     def _warn_of_sharing(self) -> None:
         if self.target.shares_nodes and len(self.resources) > 1:
