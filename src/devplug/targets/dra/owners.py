@@ -75,9 +75,9 @@ class OwnerTracker:
             return
         if notes.unprepared:
             starting = any(self._cgroup(uid).exists() for uid in claim.pods)
-            if not claim.pods or (self._sees_processes() and not starting):
+            if not claim.pods or (self.sees_processes() and not starting):
                 self.end([record])
-        elif abandoned and (wanted or self._sees_processes()):
+        elif abandoned and (wanted or self.sees_processes()):
             # The kubelet has lost its state, or unprepared it while its plugin was not served.
             since = self._abandoned_since.setdefault(record, time.monotonic())
             if time.monotonic() - since >= self._settings.forgotten:
@@ -99,7 +99,7 @@ class OwnerTracker:
             self._engine.services.problems.clear("Superseded", _owner(record).id)
         self._leases.end(lease)
 
-    def _sees_processes(self) -> bool:
+    def sees_processes(self) -> bool:
         return self._cgroup("").in_sight()
 
     def _cgroup(self, uid: str) -> PodCgroup:

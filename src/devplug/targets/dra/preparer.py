@@ -83,7 +83,8 @@ class Preparer:
         held = {Notes.of(one).request: sorted(device_names(one)) for one in earlier}
         same = held == {request: sorted(ask.devices) for request, ask in claim.asks.items()}
         if not any(map(self.owners.is_in_use, earlier)):
-            return same and not any(one.moved for one in earlier)
+            # Out of sight, a pod may still run on the nodes that have moved.
+            return same and not (any(one.moved for one in earlier) and self.owners.sees_processes())
         if not same:
             raise Refusal(f"{owner} has other devices now, and a pod still runs on the old")
         return True
