@@ -23,7 +23,7 @@ class Result(NamedTuple):
     counts: Counter
 
 
-def run(target, seed, *, lines=60, prepare=lambda: None):
+def run(target, seed, *, lines=60, prepare=None):
     """`prepare` is called first, in the child."""
     reading, writing = os.pipe()
     top = tempfile.mkdtemp(prefix="sim", dir=_IN_MEMORY)
@@ -31,7 +31,8 @@ def run(target, seed, *, lines=60, prepare=lambda: None):
     if not (pid := os.fork()):
         try:
             gc.disable()  # when it runs, it could close a coroutine
-            prepare()
+            if prepare:
+                prepare()
             world = World(target, seed, Path(top), lines)
             world.run()
             world.counts["seconds"] = round(world.loop.now)

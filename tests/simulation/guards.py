@@ -1,0 +1,91 @@
+"""The guards that the simulation must miss when they are taken out, with a seed that shows it."""
+
+import inspect
+import pkgutil
+import textwrap
+from types import CodeType
+from typing import NamedTuple
+
+
+class Edit(NamedTuple):
+    function: str  # below devplug
+    old: str
+    new: str
+
+    def compiled(self):
+        """The function, and its code after the edit."""
+        function = pkgutil.resolve_name(f"devplug.{self.function}")
+        function = getattr(function, "fget", function)
+        source = inspect.getsource(function)
+        if source.count(self.old) != 1:
+            raise LookupError(f"{self.function} must have {self.old!r} once; update guards.py")
+        edited = compile(textwrap.dedent(source.replace(self.old, self.new)), self.function, "exec")
+        return function, next(one for one in edited.co_consts if isinstance(one, CodeType))
+
+
+class Guard:
+    def __init__(self, target, seed, *edits):
+        self.target, self.seed = target, seed
+        self._edits = [Edit(*edits[at : at + 3]) for at in range(0, len(edits), 3)]
+
+    def remover(self):
+        """What takes the guard out of the process that calls it."""
+        compiled = [one.compiled() for one in self._edits]
+
+        def remove():
+            for function, code in compiled:
+                function.__code__ = code
+
+        return remove
+
+
+_MAKE, _RESERVE = "engine.leases:Leases._make", "engine.leases:Leases._reserve"
+
+# fmt: off
+GUARDS = {
+    "footprint conflict": Guard("docker", 0,
+        "model.footprint:conflict", "return name", "pass"),
+    "taken IDs": Guard("docker", 0,
+        _RESERVE, "if key in taken and", "if False and"),
+    "resolve_again": Guard("docker", 0,
+        _RESERVE, "engine.resolve_again(devices)", "pass"),
+    "may_release": Guard("docker", 0,
+        "engine.occupancy:may_release", "return _user", "return True or _user"),
+    "sync before allocate": Guard("docker", 0,
+        _MAKE, "if durable or self._engine.machine.look():", "if False:"),
+    "sync after allocate": Guard("docker", 0,
+        _MAKE, "if durable:", "if False:"),
+    "sync before release": Guard("dra", 0,
+        "engine.allocator:Allocator._release", "await self._ledger.sync()", "pass"),
+    "sync in remember": Guard("docker", 0,
+        "engine.ledger:Ledger.remember", "self._commit()", "self._due.set()"),
+    "sync in unprepare": Guard("dra", 0,
+        "targets.dra.preparer:Preparer.unprepare", "await self._leases.sync(held)", "pass"),
+    "sync in prepare": Guard("dra", 0,
+        "targets.dra.preparer:Preparer._deliver", "await self._leases.sync(held)", "pass"),
+    "synchronous = FULL": Guard("docker", 0,
+        "ledger.store:Store._prepare", "synchronous = FULL", "synchronous = NORMAL"),
+    "recovery of half-made records": Guard("docker", 0,
+        "engine.runner:Runner._start", '("preparing", "releasing")', "()"),
+    "recovery from the copies": Guard("docker", 0,
+        "ledger.store:Store._prepare", "self._recover()", "()"),
+    "hooks wait for discovery": Guard("docker", 0,
+        "engine.runner:Runner._start", "if not self._has_lock:", "if False:"),
+    "handover": Guard("kubelet", 0,
+        "targets.kubelet.service:Service._lease",
+        "[*await ownership.handover.clear(resource, ids)]", "ids"),
+    "wait for a force-deleted pod": Guard("kubelet", 0,
+        "targets.kubelet.handover:Handover._wait_for_exit", "while pod.is_running()", "while False"),
+    "in use at a review": Guard("dra", 0,
+        "targets.dra.owners:OwnerTracker.review", "if in_use:", "if False:"),
+    "in use at a prepare": Guard("dra", 0,
+        "targets.dra.preparer:Preparer._stands",
+        "if not any(map(self.owners.is_in_use, earlier)):", "if True:"),
+    "doubt": Guard("docker", 0,
+        "targets.host.target:DockerTarget.doubt", "if why else", "if False else"),
+    "problem of lost capacity": Guard("kubelet", 0,
+        "engine.capacity:faults", "in runner.had_devices | pools.keys():", "in ():"),
+    "problem of held-back devices": Guard("kubelet", 0,
+        "engine.capacity:held_back", "if reasons else", "if False else"),
+}
+# fmt: on
