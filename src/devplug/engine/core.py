@@ -124,8 +124,8 @@ class Engine:
         self.changed()
 
     def resolve_again(self, devices: Iterable[Device]) -> None:
-        """A link may have moved since the last discovery."""
-        if found := self.occupancy.is_outdated(devices):
+        """A link of theirs, or of a holder's, may have moved since the last discovery."""
+        if found := self.occupancy.is_outdated(devices, self.ledger.records()):
             for runner in self.runners.values():
                 runner.resolved = {**runner.resolved, **found}
             self.survey()

@@ -33,9 +33,14 @@ class Occupancy:
     def offer(self, pools: Mapping[str, Pool], plugins: Mapping[str, str], found: Resolved) -> None:
         self._pools, self._plugins, self._resolved, self._index = pools, plugins, dict(found), None
 
-    def is_outdated(self, devices: Iterable[Device]) -> Resolved | None:
+    def is_outdated(self, devices: Iterable[Device], held: Iterable[Record]) -> Resolved | None:
         """What their paths resolve to, if discovery saw otherwise. Outside /dev it might block."""
-        paths = [path for one in devices for path in host_paths(one) if path.startswith("/dev/")]
+        paths = [path for one in devices for path in host_paths(one)]
+        for path in (path for one in held if one.footprint for path in one.footprint.paths):
+            names = self._resolved.get(path, ())
+            if len(names) != 1 or not names[0].startswith("/dev/char/"):  # it may be a link
+                paths.append(path)
+        paths = [path for path in paths if path.startswith("/dev/")]
         found = self._machine.resolve(paths)
         same = all(found.get(path, ()) == self._resolved.get(path, ()) for path in paths)
         return None if same else {path: found.get(path, ()) for path in paths}
