@@ -86,7 +86,7 @@ def lists_nodes_in_two_plugins(sections):
 
 
 def first(chance):
-    parts = chance.choice([[SERIALS[:2]], [SERIALS[:4]], [SERIALS[:2], SERIALS[2:4]]])
+    parts = chance.choice([[SERIALS[:3]], [SERIALS[:5]], [SERIALS[:3], SERIALS[3:]]])
     sections = [
         Section(
             resource,

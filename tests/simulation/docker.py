@@ -42,10 +42,10 @@ class Docker:
         del os.pidfd_open
 
     def steps(self):
-        return {self._create: 20, self._remove_any: 18, self._stop_or_start: 6}
+        return self._create, self._remove_any, self._stop_or_start
 
     def faults(self):
-        faults = {self._dockerd.go_away: 0.7, self._kill_client: 3}
+        faults = {self._dockerd.go_away: 0.4, self._kill_client: 3}
         return faults | ({self._start_outsider: 6} if self._has_outsiders else {})
 
     def capacity(self, resource):
@@ -75,7 +75,7 @@ class Docker:
 
     def _create(self):
         chance, resources = self._chance, self._world.resources()
-        if len(self.owners) < 8:
+        if len(self.owners) < 6:
             wanted = chance.sample(resources, chance.choice([1, 1, 1, len(resources)]))
             requests = {one: chance.choice([1, 1, 1, 1, 1, 2]) for one in wanted}
             route = chance.choice(self._routes)
@@ -187,8 +187,8 @@ class Docker:
             self._forget(launch)
 
     def _remove_any(self):
-        if self.owners:
-            self._remove(self._chance.choice([*self.owners.values()]))
+        if every := [*self.owners.values(), *self._judge.owners]:  # holders count twice
+            self._remove(self._chance.choice(every))
 
     def _kill_client(self):
         if self.owners:
@@ -219,7 +219,8 @@ class Docker:
         used = {access.node for owner in judge.owners for access in owner.reach()}
         if free := sorted({*world.hardware.nodes.values()} - used):
             launch = Launch(next(self._numbers), "outsider", {}, world.hardware)
-            launch.grants, launch.may_start = [Grant({free[0]: "WHOLE"}, [])], False
+            # Nothing tells whether it needs the whole, so replicas and partitions stay on offer.
+            launch.grants, launch.may_start = [Grant({free[0]: "SHARED"}, [])], False
             world.note(f"{launch.name} takes {free[0]}")
             self.owners[launch.name] = launch
             judge.owners.append(launch)

@@ -25,6 +25,7 @@ class Claim:
         self.results, self.reserved = [], []
         self.cdi, self.env = None, {}  # while the kubelet has it as prepared
         self.pods = []  # those that the kubelet has not finished with
+        self.owner = None
         self.lock = asyncio.Lock()
 
 
@@ -42,16 +43,17 @@ class Cluster:
         self._world, self._chance, self._cgroups = world, world.chance, world.kernel.cgroups
         self._api, self._drivers, self._numbers = ApiServer(world), {}, itertools.count()
         self._specs, self._unpreparing = world.top / "cdi", []
+        self._replaces_pods = world.chance.random() < 0.5  # as a Deployment does
         settings = DraSettings(cdi_dir=self._specs, node=NODE, api=self._api)
         world.settings = dataclasses.replace(world.settings, dra=settings)
         world.kernel.cgroups_in_sight = world.chance.random() < 0.8
         replace_grpc(world, lambda server: world.spawn(self._register(server)))
 
     def steps(self):
-        return {self._create: 20, self._delete: 18, self._restart_container: 6, self._share: 2}
+        return self._create, self._delete, self._restart_container, self._share
 
     def faults(self):
-        faults = {self._api.go_away: 0.5, self._restart_kubelet: 1}
+        faults = {self._api.go_away: 0.2, self._restart_kubelet: 2}
         # Left out: without the cgroups, nothing but an unprepare tells of a pod's end.
         blind = not self._world.kernel.cgroups_in_sight
         return faults | ({} if blind else {self._force_delete: 4, self._unprepare_early: 1})
@@ -62,7 +64,7 @@ class Cluster:
     free = capacity
 
     def calm(self):
-        pass
+        self._replaces_pods = False
 
     def end_owners(self):
         for pod in list(self.owners.values()):
@@ -91,15 +93,15 @@ class Cluster:
             pod.claim.cdi = None
             self._sync(pod)
 
-    def _create(self):
+    def _create(self, name=None):
         chance, claims = self._chance, self._api.claims
-        name = chance.choice("abcdef")
+        name = name or chance.choice("abcdef")
         if (claim := claims.get(name)) and (claim.reserved or claim.pods):
             return
         taken = {(r["driver"], r["device"]) for one in claims.values() for r in one.results}
         results, resources = [], self._world.resources()
         for request in chance.choice([["r"], ["r"], ["r"], ["r", "s"]]):
-            driver, count = driver_name(chance.choice(resources)), chance.choice([1, 1, 1, 2])
+            driver, count = driver_name(chance.choice(resources)), chance.choice([1, 1, 1, 1, 1, 2])
             free = [one for one in self._api.devices(driver) if (driver, one) not in taken]
             if len(free) < count:
                 return
@@ -110,7 +112,8 @@ class Cluster:
         claim = claims[name] = claim or Claim(name, uid, chance.random() < 0.5)
         claim.results = results
         self._world.note(f"{claim.uid} gets {[(r['driver'], r['device']) for r in results]}")
-        self._add_pod(claim, Owner(claim.uid, self._world.hardware))
+        claim.owner = Owner(claim.uid, self._world.hardware)
+        self._add_pod(claim, claim.owner)
 
     def _share(self):
         if (pod := self._any_live()) and len(pod.claim.pods) < 2:
@@ -142,6 +145,7 @@ class Cluster:
                 return True
             names, pods = [], [one for one in claim.pods if one.uid in claim.reserved]
             owner.ask()
+            self._void(owner)
             for driver in _drivers(claim.results):
                 if not (answer := await self._call(driver, "NodePrepareResources", claim)):
                     return False
@@ -155,6 +159,11 @@ class Cluster:
             for one in pods:
                 one.known = True
             return True
+
+    def _void(self, owner):
+        """The kubelet starts nothing on an earlier answer once it has to prepare again."""
+        if not owner.opened:
+            self._world.judge.end(owner)
 
     async def _start(self, pod):
         if self._cgroups.get(pod.uid):
@@ -197,6 +206,7 @@ class Cluster:
     async def _unprepare(self, claim, drivers):
         async with claim.lock:
             claim.cdi, method = None, "NodeUnprepareResources"
+            self._void(claim.owner)
             while drivers := [one for one in drivers if not await self._call(one, method, claim)]:
                 await asyncio.sleep(self._chance.uniform(1, 20))
 
@@ -238,6 +248,9 @@ class Cluster:
             self._cgroups.pop(pod.uid, None)
             claim.pods.remove(pod)
             del self.owners[pod.uid]
+            await asyncio.sleep(self._chance.uniform(0, 1))
+            if self._replaces_pods:
+                self._create(claim.name)
 
         if pod.worker:
             self._world.note(f"{pod.uid} is deleted, and runs for {stopping} s more")

@@ -52,7 +52,7 @@ class Kubelet:
         self._start(self._runs)
 
     def steps(self):
-        return {self._create: 22, self._delete: 18, self._restart_container: 6}
+        return self._create, self._delete, self._restart_container
 
     def faults(self):
         faults = {self._restart: 0.5, self._reclaim: 2}
@@ -184,8 +184,9 @@ class Kubelet:
     # Pods.
 
     def _create(self):
-        chance, resources = self._chance, self._world.resources()
-        if not self._up or sum(not one.admitted for one in self._active.values()) > 1:
+        chance = self._chance
+        resources = [one for one in self._world.resources() if self._healthy[one]]
+        if not (self._up and resources) or sum(not one.admitted for one in self._active.values()) > 1:
             return
         containers = {
             name: {

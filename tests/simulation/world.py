@@ -24,6 +24,10 @@ TARGETS = {"kubelet": Kubelet, "dra": Cluster, "docker": Docker}
 STEPS = 500
 
 _PAUSES = {0.003: 30, 0.05: 25, 0.5: 33, 3: 11, 25: 1}  # the longest of each kind, and its weight
+_CRASH_POINTS = [
+    *(f"{when} a write of {what}" for when in ("before", "after") for what in ("rows", "copies")),
+    *("allocate", "release") * 2,
+]
 _CALM = 600.0  # longer than any of devplug's own waits
 
 
@@ -50,7 +54,8 @@ class World:
         self.omits_empty_pools = chance.random() < 0.3
         self.hook_trouble = chance.choice([0, 0.03, 0.15])
         self.kernel.thread_time = chance.choice([0.002, 0.002, 0.03, 0.5])
-        self._crash_rate = chance.choice([0, 0.003, 0.02])
+        self._crash_rates = dict.fromkeys(_CRASH_POINTS, chance.choice([0, 0.001, 0.005]))
+        self._crash_rates[chance.choice(_CRASH_POINTS)] *= 30
         self._has_power_cuts = chance.random() < 0.4
         self._checked_at = 0.0
         log = logging.getLogger("devplug")
@@ -87,12 +92,12 @@ class World:
         return [one.resource for one in self.config] + [config.TWIN] * self.config[0].twin
 
     def crash_point(self, where):
-        if self.daemon.process and self.chance.random() < self._crash_rate:
+        if self.daemon.process and self.chance.random() < self._crash_rates.get(where, 0):
             self._crash(where)
             raise Killed
 
     def restart_later(self):
-        self.later(self.chance.choice([0.01, 0.01, 0.5, 0.5, 0.5, 2, 2, 15]), self._start)
+        self.later(self.chance.choice([0.01] * 6 + [0.5] * 6 + [2] * 3 + [15]), self._start)
 
     async def _run(self):
         chance = self.chance
@@ -103,13 +108,15 @@ class World:
         self._start()
         # A run that lacks some kinds of fault gets further with the others.
         faults = {
-            step: weight * chance.choice([0, 1, 1, 3])
+            step: weight * chance.choice([0, 0.3, 1, 3])
             for step, weight in (self._faults() | self.site.faults()).items()
         }
-        steps = self.site.steps() | faults
+        create, end, *others = self.site.steps()
+        steps = {create: 25, end: chance.choice([3, 8, 20])} | dict.fromkeys(others, 4) | faults
         for step in chance.choices(list(steps), list(steps.values()), k=STEPS):
             step()
             self.counts["steps"] += 1
+            self.counts["live"] += len(self.judge.owners); self.counts["up"] += self.daemon.serves
             (longest,) = chance.choices(list(_PAUSES), list(_PAUSES.values()))
             await self._pass(chance.uniform(0, longest))
         await self._calm()
@@ -120,9 +127,9 @@ class World:
             self._renumber: 2,
             self._flap: 1,
             self._edit: 2.5,
-            self._stop: 0.5,
-            self._crash: 0.7,
-            self._fill_disk: 0.3,
+            self._stop: 0.3,
+            self._crash: 0.5,
+            self._fill_disk: 0.15,
             self.disk.write_back: 0.5,
         }
         # Left out: both in one run. The unsynced copies are all that can bring a ledger back.
@@ -148,7 +155,7 @@ class World:
 
     async def _calm(self):
         self.note("calm")
-        self.hook_trouble = self._crash_rate = 0
+        self.hook_trouble, self._crash_rates = 0, {}
         self.disk.set_full(False)
         self.site.calm()
         await self._pass(self.chance.choice([0, 25]))
