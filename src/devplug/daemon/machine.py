@@ -111,20 +111,16 @@ class LocalMachine:
         if not record.durable and record.plugin not in engine.runners and self._is_over(copy):
             self._copies.remove([record.allocation.id])
             return False
-        # The kubelet's checkpoint has told this daemon of those in its own resources.
-        return record.state != "lapsed" and not (self._is_ours(copy) and self._listed_pods(copy))
+        return record.state != "lapsed"
 
     def _lasts(self, copy: Copy) -> bool:
         """A daemon that runs keeps its copies true. Without one, only a pod's end can be seen."""
         engine, resource = self._engine, copy.record.allocation.resource
-        if self._is_served(copy) and not self._is_ours(copy):
+        ours = copy.target == self._settings.target == "kubelet" and resource in engine.resources
+        if self._is_served(copy) and not ours:
             beside = copy.target == self._settings.target and resource not in engine.resources
             return not (beside and engine.target.shares_nodes)
         return copy.target != "kubelet" or self._pod_lives(copy)
-
-    def _is_ours(self, copy: Copy) -> bool:
-        both = copy.target == self._settings.target == "kubelet"
-        return both and copy.record.allocation.resource in self._engine.resources
 
     def _is_served(self, copy: Copy) -> bool:
         return self._exclusion.is_offered(copy.record.allocation.resource, copy.target)

@@ -108,13 +108,14 @@ class Occupancy:
                     )
                     self._hold(resource, others, Hold("taken", why))
         for use in uses:
-            found = [(resource, ids) for resource, ids, _ in self._excluded(use.who)]
-            if isinstance(use.who, Record) and self._offered(use.who):
-                found.append((use.who.allocation.resource, use.who.allocation.ids))
+            found = {(one, key) for one, ids, _ in self._excluded(use.who) for key in ids}
+            if isinstance(who := use.who, Record) and self._offered(who):
+                adopted = any(one.state == "held" and _ids(one) == _ids(who) for one in live)
+                found = found - _ids(who) if adopted else found | _ids(who)
             if found and (use.lasts is None or use.lasts()):
                 self.has_polled_uses |= use.lasts is not None
-                for resource, ids in found:
-                    self._hold(resource, ids, Hold("busy", use.reason))
+                for resource, key in sorted(found):
+                    self._hold(resource, [key], Hold("busy", use.reason))
         return self.holds != earlier
 
     def _excluded(self, who: Record | Footprint) -> Iterator[tuple[str, Sequence[str], str]]:
@@ -142,7 +143,7 @@ def _user(record: Record, records: Iterable[Record], *, same_ids: bool) -> Recor
     held, own = record.allocation, record.footprint
     for other in (one for one in records if one.state == "held"):
         theirs = other.footprint
-        if other.allocation.resource == held.resource and {*held.ids} & {*other.allocation.ids}:
+        if _ids(record) & _ids(other):
             if same_ids:
                 return other
         elif own and theirs and conflict(theirs, own):
@@ -150,6 +151,10 @@ def _user(record: Record, records: Iterable[Record], *, same_ids: bool) -> Recor
             if not meant:
                 return other
     return None
+
+
+def _ids(record: Record) -> set[tuple[str, str]]:
+    return {(record.allocation.resource, key) for key in record.allocation.ids}
 
 
 def _nodes(devices: Iterable[Device]) -> Iterator[str]:

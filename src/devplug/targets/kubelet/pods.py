@@ -66,10 +66,10 @@ class PodIndex:
 
     def learn(self, entries: list[Entry] | None) -> None:
         """Give each new entry to the newest ownerless allocation of its IDs, or adopt it."""
-        resources = self._engine.resources
-        if entries is None or self._learned == (entries, resources):
+        resources, runners = self._engine.resources, {*self._engine.runners}
+        if entries is None or self._learned == (entries, resources, runners):
             return
-        self._learned = entries, dict(resources)  # first, since the engine calls back
+        self._learned = entries, dict(resources), runners  # first, since the engine calls back
         claimed = set[tuple[str, str, str, frozenset[str]]]()
         waiting: dict[tuple[str, frozenset[str]], list[Record]] = {}
         for record in self._leases.records():
