@@ -9,7 +9,7 @@ from typing import Any
 
 from devplug.engine.hooks import Hooks
 from devplug.engine.ledger import Ledger
-from devplug.engine.occupancy import may_release
+from devplug.engine.occupancy import Occupancy, may_release
 from devplug.engine.services import Services
 from devplug.engine.tasks import back_off, woken
 from devplug.ledger.records import Record
@@ -22,14 +22,19 @@ log = logging.getLogger("devplug")
 
 class Allocator:
     def __init__(
-        self, hooks: Hooks, services: Services, ledger: Ledger, changed: Callable[[], None]
+        self,
+        hooks: Hooks,
+        services: Services,
+        ledger: Ledger,
+        occupancy: Occupancy,
+        changed: Callable[[], None],
     ) -> None:
         self.hook_lock = asyncio.Lock()  # held during allocate and release, and until discovery
         self.discovered = asyncio.Event()  # by this instance of the plugin
         self.release_due = asyncio.Event()
         self.waiting: set[asyncio.Future[Any]] = set()  # callers, who leave once it is blocked
         self._name, self._hooks, self._services = hooks.plugin.name, hooks, services
-        self._ledger, self._changed = ledger, changed
+        self._ledger, self._occupancy, self._changed = ledger, occupancy, changed
         self._blocks: dict[str, str] = {}
         self._retry_at: dict[Record, float] = {}
         self._retry_delays = back_off(services.timing.retry)
@@ -85,7 +90,7 @@ class Allocator:
             for record in records
             if record.state == "releasing" and record.plugin == self._name
             if record not in self._retry_at or (retries and self._retry_at[record] <= now)
-            if not record.durable or may_release(record, records)
+            if not record.durable or may_release(record, records + self._occupancy.awaited)
         ]
 
     async def release_all_due(self) -> None:

@@ -159,6 +159,8 @@ class Engine:
     def update_holds(self) -> None:
         records, problems = self.ledger.records(), self.services.problems
         uses = chain(self.target.uses(), self.machine.uses())
+        for runner in self.runners.values() if self.occupancy.awaited else ():
+            runner.allocator.release_due.set()
         differs = self.occupancy.update(records, uses)
         if differs or self._changing:
             holds = self.occupancy.holds.items()

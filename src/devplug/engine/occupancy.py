@@ -17,6 +17,7 @@ class Occupancy:
     def __init__(self, machine: Machine, may_share: Callable[[str], bool]) -> None:
         self.holds: Holds = {}
         self.has_polled_uses = False  # some holds end without an event
+        self.awaited: list[Record] = []  # holders outside the ledger, for whom a release waits
         self._machine, self._may_share = machine, may_share
         self._pools: Mapping[str, Pool] = {}
         self._plugins: Mapping[str, str] = {}
@@ -107,12 +108,16 @@ class Occupancy:
                         f"held under another name, in {held.resource}: {_owner(record)} has {name}"
                     )
                     self._hold(resource, others, Hold("taken", why))
+        self.awaited, due = [], [one for one in live if one.state == "releasing"]
         for use in uses:
             found = {(one, key) for one, ids, _ in self._excluded(use.who) for key in ids}
             if isinstance(who := use.who, Record) and self._offered(who):
                 adopted = any(one.state == "held" and _ids(one) == _ids(who) for one in live)
                 found = found - _ids(who) if adopted else found | _ids(who)
-            if found and (use.lasts is None or use.lasts()):
+            in_way = [who] if isinstance(who, Record) else []
+            in_way = [] if all(may_release(one, in_way) for one in due) else in_way
+            if (found or in_way) and (use.lasts is None or use.lasts()):
+                self.awaited += in_way
                 self.has_polled_uses |= use.lasts is not None
                 for resource, key in sorted(found):
                     self._hold(resource, [key], Hold("busy", use.reason))

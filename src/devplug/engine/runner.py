@@ -31,7 +31,9 @@ class Runner:
     def __init__(self, plugin: Plugin, engine: "Engine") -> None:
         self.name, self._engine, self._services = plugin.name, engine, engine.services
         self.hooks = Hooks(plugin, engine.services)
-        self.allocator = Allocator(self.hooks, engine.services, engine.ledger, self._changed)
+        self.allocator = Allocator(
+            self.hooks, engine.services, engine.ledger, engine.occupancy, self._changed
+        )
         self.inventory: Inventory | None = None  # None until the first discovery
         self.resolved: Resolved = {}
         self.had_devices: set[str] = set()  # the resources that did, under this config
