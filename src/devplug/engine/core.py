@@ -16,6 +16,7 @@ from devplug.engine.services import Services
 from devplug.engine.surroundings import Machine, Target
 from devplug.engine.tasks import cancel
 from devplug.ledger.copies import Copies
+from devplug.ledger.records import Record
 from devplug.model.allocations import Request
 from devplug.model.devices import Device, Pool
 from devplug.model.errors import BadInput, Refusal
@@ -92,6 +93,11 @@ class Engine:
         held = {one.allocation.resource for one in self.ledger.records()}
         return {resource: self.leases.taken(resource) for resource in held}
 
+    def holders(self) -> list[Record]:
+        """With those that are known only from their copies."""
+        copied = (use.who for use in self.machine.uses())
+        return [*self.ledger.records(), *(one for one in copied if isinstance(one, Record))]
+
     def is_contested(self) -> bool:
         """Whether others may be waiting for an owner's end."""
         return bool(self.occupancy.holds) or self.machine.has_rivals
@@ -125,7 +131,7 @@ class Engine:
 
     def resolve_again(self, devices: Iterable[Device]) -> None:
         """A link of theirs, or of a holder's, may have moved since the last discovery."""
-        if found := self.occupancy.is_outdated(devices, self.ledger.records()):
+        if found := self.occupancy.is_outdated(devices, self.holders()):
             for runner in self.runners.values():
                 runner.resolved = {**runner.resolved, **found}
             self.survey()

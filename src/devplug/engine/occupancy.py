@@ -110,8 +110,10 @@ class Occupancy:
                     self._hold(resource, others, Hold("taken", why))
         self.awaited, due = [], [one for one in live if one.state == "releasing"]
         for use in uses:
+            if isinstance(who := use.who, Record) and who.footprint:
+                who.footprint, who.boot = self.footprint(who), self._machine.boot
             found = {(one, key) for one, ids, _ in self._excluded(use.who) for key in ids}
-            if isinstance(who := use.who, Record) and self._offered(who):
+            if isinstance(who, Record) and self._offered(who):
                 adopted = any(one.state == "held" and _ids(one) == _ids(who) for one in live)
                 found = found - _ids(who) if adopted else found | _ids(who)
             in_way = [who] if isinstance(who, Record) else []

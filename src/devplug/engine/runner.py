@@ -147,7 +147,7 @@ class Runner:
     async def _discover(self) -> tuple[Inventory, Resolved]:
         found = inventory(self.name, await self.hooks.finish("discover") if self.wanted else [])
         listed = (host_paths(one) for pool in found.pools.values() for one in pool.devices)
-        held = [one.footprint.paths for one in self._engine.ledger.records() if one.footprint]
+        held = [one.footprint.paths for one in self._engine.holders() if one.footprint]
         paths = chain.from_iterable(chain(listed, held))
         return found, await tasks.in_thread(lambda: self._engine.machine.resolve(paths))
 
