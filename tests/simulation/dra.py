@@ -59,7 +59,9 @@ class Cluster:
         return faults | ({} if blind else {self._force_delete: 4, self._unprepare_early: 1})
 
     def capacity(self, resource):
-        return len(self._api.devices(driver_name(resource)))
+        """The kubelet deletes the slices of a driver that has gone."""
+        server = self._drivers.get(driver := driver_name(resource))
+        return len(self._api.devices(driver)) if server and server.listens else 0
 
     free = capacity
 
@@ -91,6 +93,7 @@ class Cluster:
         self._world.note("the kubelet restarts")
         for pod in self._live():
             pod.claim.cdi = None
+            self._void(pod.owner)
             self._sync(pod)
 
     def _create(self, name=None):
