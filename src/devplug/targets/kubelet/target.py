@@ -120,5 +120,7 @@ class KubeletTarget(Target):
         return any(
             self.serves(resource) and self._endpoints[resource].service.resend()
             for resource, runner in self._engine.resources.items()
-            if runner.durable or self._engine.is_contested()
+            if runner.durable
+            or self._engine.is_contested()
+            or any(one.durable for one in self._engine.leases.records(resource))
         )
