@@ -3,9 +3,10 @@ BIN := .venv/bin
 READY := .venv/ready
 WHEELS := .venv/wheelhouse/ready
 NODE := $(BIN)/python -m tools.realnode
+SIMULATE := PYTHONPATH=tests $(BIN)/python -m simulation
 E2E ?= tests/e2e
 
-.PHONY: demo test test-install lint e2e e2e-vm soak proto manifest schema
+.PHONY: demo test test-install simulate simulate-guards lint e2e e2e-vm soak proto manifest schema
 .PHONY: bench bench-placement bench-topology bench-docker bench-dra bench-pods
 
 demo: $(READY)
@@ -17,6 +18,12 @@ test: $(READY)
 # Needs a package index. PYTHON names the interpreter to install into.
 test-install: $(READY)
 	INSTALL_PYTHON="$(PYTHON)" $(BIN)/pytest tests/install --timeout 400
+
+simulate: $(READY)
+	$(SIMULATE) --steps 1000000 $(ARGS)
+
+simulate-guards: $(READY)
+	$(SIMULATE) --guards $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -45,7 +45,7 @@ _MAKE, _RESERVE = "engine.leases:Leases._make", "engine.leases:Leases._reserve"
 GUARDS = {
     "footprint conflict": Guard("docker", 0,
         "model.footprint:conflict", "return name", "pass"),
-    "taken IDs": Guard("docker", 0,
+    "taken IDs": Guard("dra", 0,
         _RESERVE, "if key in taken and", "if False and"),
     "resolve_again": Guard("docker", 0,
         _RESERVE, "engine.resolve_again(devices)", "pass"),

@@ -3,10 +3,12 @@
 import asyncio
 import contextvars
 import dataclasses
+import functools
 import os
 import random
 import sys
 import time
+from pathlib import Path
 
 from devplug.engine import leases, tasks
 from devplug.linux.cgroups import PodCgroup
@@ -26,6 +28,7 @@ class Kernel:
         self._replace_inotify()
         self._replace_cgroups()
         tasks.in_thread, asyncio.Future = self._in_thread, clock.Future
+        Path.__truediv__ = functools.cache(Path.__truediv__)  # a tenth of a run's time
         random.seed(world.chance.random())
         leases._chance.seed(world.chance.random())
 

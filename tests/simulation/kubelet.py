@@ -186,7 +186,10 @@ class Kubelet:
     def _create(self):
         chance = self._chance
         resources = [one for one in self._world.resources() if self._healthy[one]]
-        if not (self._up and resources) or sum(not one.admitted for one in self._active.values()) > 1:
+        if (
+            not (self._up and resources)
+            or sum(not one.admitted for one in self._active.values()) > 1
+        ):
             return
         containers = {
             name: {

@@ -37,11 +37,10 @@ class World:
         self.target, self.top, self.chance = target, top, random.Random(f"{target} {seed}")
         self.failure, self.trace, self.counts = "", deque(maxlen=lines), Counter()
         self.loop = Loop(lambda why, error=None: self._crashed(why, error))
-        for name in ("root", "state", "k/device-plugins", "k/plugins_registry", "cdi"):
+        for name in ("root", "k/device-plugins", "k/plugins_registry", "cdi"):
             (top / name).mkdir(parents=True)
-        self.settings = Settings.of(
-            root=top / "root", kubelet_dir=top / "k", state_dir=top / "state"
-        )
+        state_dir = top / "k/device-plugins/devplug"  # as under the replaced programs' manifests
+        self.settings = Settings.of(root=top / "root", kubelet_dir=top / "k", state_dir=state_dir)
         self.kernel, self.disk = Kernel(self), Disk(self)
         self.files_changed = self.kernel.files_changed
         self.hardware = Hardware(top / "root", self.files_changed)
@@ -116,7 +115,6 @@ class World:
         for step in chance.choices(list(steps), list(steps.values()), k=STEPS):
             step()
             self.counts["steps"] += 1
-            self.counts["live"] += len(self.judge.owners); self.counts["up"] += self.daemon.serves
             (longest,) = chance.choices(list(_PAUSES), list(_PAUSES.values()))
             await self._pass(chance.uniform(0, longest))
         await self._calm()
@@ -238,7 +236,9 @@ class World:
         hardware, chance = self.hardware, self.chance
         hardware.sick = {*chance.sample(SERIALS, chance.choice([0, 0, 0, 2]))}
         hardware.extras = {*chance.sample(SERIALS, 3)}
-        self.note(f"sick: {sorted(hardware.sick)}; with an optional node: {sorted(hardware.extras)}")
+        self.note(
+            f"sick: {sorted(hardware.sick)}; with an optional node: {sorted(hardware.extras)}"
+        )
         self._refresh()
 
     def _refresh(self):
