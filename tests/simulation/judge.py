@@ -1,6 +1,7 @@
 """Knows the hardware, what each owner was given, and the hooks' calls. It reads no engine state."""
 
 import asyncio
+import contextlib
 import weakref
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -86,6 +87,7 @@ class Judge:
         self._world, self._preparations = world, []
         self._discovered = weakref.WeakSet()
         self._silent_since = {}
+        self._resetting = {}  # the process and the nodes of each `release` that runs
 
     def give(self, owner, env):
         """An answer has reached its owner."""
@@ -102,6 +104,9 @@ class Judge:
         for access in owner.resolved([grant]):
             if other := self._rival(access, asked, but=owner):
                 world.fail("second holder", f"{owner.name} and {other.name} have {access.node}")
+            for process, other in self._resetting.values():
+                if process.alive and self._clash(access, other, asked):
+                    world.fail("early release", f"{owner.name} is given {access.node} during it")
         owner.grants.append(grant)
         if owner not in self.owners:
             self.owners.append(owner)
@@ -126,6 +131,7 @@ class Judge:
         self._world.note(f"allocate {_told(allocation)} [{one.token}]")
         return one
 
+    @contextlib.contextmanager
     def releasing(self, allocation):
         world = self._world
         world.note(f"release {_told(allocation)}")
@@ -139,13 +145,16 @@ class Judge:
                 if any(one.token in grant.tokens for grant in owner.grants):
                     world.fail("early release", f"{owner.name} still has {allocation.id}")
         # A plugin resets what its paths lead to now.
-        for access in Owner("", world.hardware).resolved([Grant.of(allocation.edits.env)]):
+        reset = list(Owner("", world.hardware).resolved([Grant.of(allocation.edits.env)]))
+        self._resetting[allocation.id] = world.daemon.process, reset
+        for access in reset:
             if other := self._rival(access, self.seen_until):
                 world.fail("early release", f"{other.name} can open {access.node}")
-        return undone
-
-    def released(self, preparations):
-        self.unreleased = [one for one in self.unreleased if one not in preparations]
+        try:
+            yield
+        finally:
+            del self._resetting[allocation.id]
+        self.unreleased = [one for one in self.unreleased if one not in undone]
 
     def check_told(self, silent):
         """`silent` has the resources with no capacity, of which `status` tells no problem."""
@@ -159,18 +168,16 @@ class Judge:
             self.seen_until = when
 
     def _rival(self, access, before, but=None):
-        if access.since >= before:
-            return None
-        for other in self.owners:
-            for theirs in other.reach() if other is not but else ():
-                same = theirs.node == access.node and theirs.since < before
-                if same and not self._on_purpose(access.use, theirs.use):
-                    return other
-        return None
+        others = (one for one in self.owners if one is not but)
+        return next((one for one in others if self._clash(access, one.reach(), before)), None)
+
+    def _clash(self, access, others, before):
+        same = (one for one in others if one.node == access.node and one.since < before)
+        return access.since < before and not all(self._on_purpose(access, one) for one in same)
 
     def _on_purpose(self, one, other):
-        twins = "TWIN" in (one, other) and self._world.target != "docker"
-        return twins or "WHOLE" not in (one, other)
+        uses = {one.use, other.use}
+        return "WHOLE" not in uses or ("TWIN" in uses and self._world.target != "docker")
 
 
 def _told(allocation):

@@ -83,10 +83,9 @@ class Tracked(Untracked):
         await self._trouble("assigned")
 
     async def release(self, allocation):
-        preparations = self._world.judge.releasing(allocation)
-        try:
-            self._world.crash_point("release")
-        except Killed:
-            await forever()
-        await self._trouble("release")
-        self._world.judge.released(preparations)
+        with self._world.judge.releasing(allocation):
+            try:
+                self._world.crash_point("release")
+            except Killed:
+                await forever()
+            await self._trouble("release")
