@@ -212,6 +212,15 @@ def test_a_signal_ends_it_cleanly(kubelet, moody, number):
     assert " error " not in daemon.log
 
 
+def test_compat_generic_loads_no_openssl_and_leaves_it_importable():
+    script = (
+        "import sys, devplug.cli.compat.generic, devplug.targets.kubelet.target\n"
+        "print(*{'_ssl', '_hashlib'} & set(sys.modules))\n"
+        "import ssl\n"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"\n"
+
+
 def test_serve_from_code_and_what_the_daemon_does_not_import(kubelet, machine):
     machine.add("/dev/video0")
     script = (

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import logging
 import os
 import threading
@@ -25,6 +26,8 @@ from devplug.model.errors import Refusal
 from devplug.plugin import Plugin
 
 log = logging.getLogger("devplug")
+
+_M_MMAP_THRESHOLD = -3
 
 
 class Reload(NamedTuple):
@@ -54,6 +57,7 @@ def run(settings: Settings, plugins: Sequence[Plugin], reload: Reload | None = N
         if failures:
             raise Refusal(failures[0])
 
+    _return_large_blocks()
     # asyncio.run would wait for the threads of a plugin's asyncio.to_thread, which may hang.
     loop, status = asyncio.new_event_loop(), 1
     try:
@@ -63,6 +67,12 @@ def run(settings: Settings, plugins: Sequence[Plugin], reload: Reload | None = N
         loop.run_until_complete(cancel(*asyncio.all_tasks(loop)))
         loop.close()
         _end_despite_threads(status)
+
+
+def _return_large_blocks() -> None:
+    """Unless its threshold is set, glibc raises it, and each thread keeps its largest lists."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # musl has none, and needs none
+        mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
 
 
 def _end_despite_threads(status: int) -> None:

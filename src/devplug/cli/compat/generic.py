@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+import devplug.cli.compat.no_openssl  # noqa: F401
 from devplug import __version__, parse_section
 from devplug.cli import options
 from devplug.config.document import Document, from_text
