@@ -79,7 +79,7 @@ def test_links_resolve_inside_the_root_and_a_loop_ends(machine):
     machine.link("/dev/made-up/by-id/relative", "../tty")
     machine.link("/dev/made-up/loop", "loop")
     links = "/dev/made-up/absolute", "/dev/made-up/by-id/relative"
-    found = resolve(machine.root, [*links, "/dev/made-up/loop", "/dev/made-up/absent"])
+    found = resolve(machine.root, [*links, "/dev/made-up/loop", "/dev/made-up/absent"], set())
     assert found == dict.fromkeys(links, ("/dev/made-up/tty",))
 
 

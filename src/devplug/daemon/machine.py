@@ -36,15 +36,20 @@ class LocalMachine:
         self._directories: list[Path] | None = None
         self._found: list[Copy] = []
         self._seen_with: object = None
+        self._plain: set[str] = set()
         # The kubelet writes its checkpoint beside the shared directory, for each container.
         self._watcher = Watcher(self._notice, suffix=".json" if engine.target.keeps_count else "")
+        self._own_watcher = Watcher(self._notice_on_own_target, suffix=".json")
 
     def close(self) -> None:
         self._watcher.close()
+        self._own_watcher.close()
         self._exclusion.move_to(())
 
-    def resolve(self, paths: Iterable[str]) -> Resolved:
-        return nodes.resolve(self._settings.root, paths)
+    def resolve(self, paths: Iterable[str], *, quick: bool = False) -> Resolved:
+        if not quick:
+            self._plain = set()
+        return nodes.resolve(self._settings.root, paths, self._plain if quick else set())
 
     def exclusions(self, offered: Collection[str], held: Collection[str]) -> Mapping[str, str]:
         if (seen_with := ({*offered}, dict(self._engine.ledger.plugins))) != self._seen_with:
@@ -55,10 +60,9 @@ class LocalMachine:
         self._engine.services.problems.replace("Excluded", messages)
         return excluded
 
-    def look(self) -> bool:
+    def look(self) -> None:
         if self._copies.has_rivals(self._others):
             self._read()
-        return self.has_rivals
 
     def uses(self) -> Iterator[Use]:
         for copy in self._found:
@@ -79,11 +83,17 @@ class LocalMachine:
         if earlier != (self._found, self._directories, self.has_rivals):
             self._engine.changed()
 
+    def _notice_on_own_target(self) -> None:
+        """Nearly all of these events are of this daemon's own writes."""
+        if self._found or self._copies.has_others_on_own_target(self._engine.ledger.copied):
+            self._notice()
+
     def _read(self) -> None:
         self._follow_directories()
         for top in self._copies.shared:
-            for target in TARGETS:
-                self._watcher.add(top / target)
+            self._own_watcher.add(top / self._settings.target)
+            for directory in (top, *(top / target for target in self._others)):
+                self._watcher.add(directory)
         self.has_rivals = self._copies.has_rivals(self._others)
         known = [one.allocation.id for one in self._engine.ledger.records()]
         found = (one for target in TARGETS for one in self._copies.shared_by(target, known))

@@ -48,6 +48,7 @@ class Engine:
         self._twice: set[tuple[str, str]] = set()
         self._poll: asyncio.TimerHandle | None = None
         self._changing = self._closed = False
+        self.changes = 0  # while it stays the same, so do the offers
         services.tasks.keep("writing the ledger", self.ledger.keep_writing)
 
     def load(self, plugins: Sequence[Plugin]) -> None:
@@ -64,17 +65,23 @@ class Engine:
             raise Unavailable(f"{resource} is not offered now; see devplug status")
         return runner
 
-    def offer(self, resource: str, despite: Kind | None = None) -> Offer:
+    def pool(self, resource: str) -> Pool:
+        """Empty for a resource that is not offered, or only waits for its last release."""
         runner = self.resources.get(resource)
-        if not (runner and runner.inventory and resource in runner.inventory.pools):
-            return Offer(Pool(resource, ()))
+        found = runner and runner.inventory and runner.inventory.pools.get(resource)
+        return found or Pool(resource, ())
+
+    def offer(self, resource: str, despite: Kind | None = None) -> Offer:
+        runner, pool = self.resources.get(resource), self.pool(resource)
+        if not (runner and pool.devices):
+            return Offer(pool)
         unwritable = self.ledger.fault if runner.durable else ""
         whys = self.excluded.get(resource), runner.allocator.blocked, runner.stale, unwritable
-        holds = [Hold("blocked", why) for why in whys if why]
+        holds = [Hold("blocked", why) for why in whys if why] if any(whys) else []
         if (doubt := self.target.doubt()) and doubt.kind != despite:
             holds.append(doubt)
         by_id = self.occupancy.holds.get(resource) or nothing()
-        return Offer(runner.inventory.pools[resource], holds, by_id)
+        return Offer(pool, holds, by_id)
 
     async def prefer(self, request: Request) -> list[str]:
         if not (runner := self.resources.get(request.pool.resource)):
@@ -129,12 +136,13 @@ class Engine:
         self._warn_of_sharing()
         self.changed()
 
-    def resolve_again(self, devices: Iterable[Device]) -> None:
-        """A link of theirs, or of a holder's, may have moved since the last discovery."""
+    def resolve_again(self, devices: Iterable[Device]) -> bool:
+        """Whether a link of theirs, or of a holder's, has moved since the last discovery."""
         if found := self.occupancy.is_outdated(devices, self.holders()):
             for runner in self.runners.values():
                 runner.resolved = {**runner.resolved, **found}
             self.survey()
+        return bool(found)
 
     def changed(self) -> None:
         """Work out afresh what is offered, and tell the target."""
@@ -157,12 +165,15 @@ class Engine:
 
     def records_changed(self, lease: Lease) -> None:
         """Spares the usual Allocate of a plugin without a ledger the cost of `changed`."""
-        if any(one.durable or one.moved or one.trouble for one in lease):
-            self.changed()
-        elif not self._changing:
-            self.update_holds()
+        matters = bool(self.occupancy.holds)
+        for record in lease:
+            if record.durable or record.moved or record.trouble:
+                return self.changed()
+            matters = matters or self.occupancy.may_exclude(record)
+        return self.update_holds() if matters and not self._changing else None
 
     def update_holds(self) -> None:
+        self.changes += 1
         records, problems = self.ledger.records(), self.services.problems
         uses = chain(self.target.uses(), self.machine.uses())
         for runner in self.runners.values() if self.occupancy.awaited else ():

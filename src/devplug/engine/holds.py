@@ -54,6 +54,8 @@ class Offer(NamedTuple):
     def devices(self, ids: Sequence[str]) -> list[Device]:
         """The devices behind the IDs, without repeats."""
         resource, by_id = self.pool.resource, self.pool.by_id
+        if len(ids) == 1 and ids[0] in by_id:  # the usual request
+            return [by_id[ids[0]]]
         if not ids:
             raise Refusal(f"the request for {resource} names no device")
         if len(set(ids)) < len(ids):

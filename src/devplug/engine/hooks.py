@@ -96,7 +96,7 @@ class Hooks:
         method = getattr(self.plugin, hook)
         if not defines(self.plugin, hook):
             return method(*arguments)
-        if inspect.iscoroutinefunction(method):
+        if _never_awaits(getattr(method, "__code__", None)) or inspect.iscoroutinefunction(method):
             result = await method(*arguments)
         elif inspect.isawaitable(
             result := await tasks.in_thread(lambda: _unroll(method(*arguments)))

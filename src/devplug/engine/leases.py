@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import operator
 import random
 import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devplug.engine.allocator import Allocator
 from devplug.engine.holds import Kind, Unavailable
+from devplug.engine.runner import Runner
 from devplug.engine.states import Event
 from devplug.ledger.records import Record as Record
 from devplug.model.allocations import Allocation, Owner
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from devplug.engine.core import Engine
 
 log = logging.getLogger("devplug")
+_is_durable = operator.attrgetter("durable")
 _chance = random.Random()  # its own, which a plugin cannot seed
 
 Lease = Sequence[Record]
@@ -55,6 +58,7 @@ class _Attempt:
         self.records: list[Record] = []
         self.begun = 0  # how many of them have reached their hook
         self.abandoned = False
+        self.changes = 0  # the engine's, at the reservation
 
     def check(self) -> None:
         if self.abandoned:
@@ -67,9 +71,8 @@ class Leases:
 
     def records(self, resource: str | None = None) -> list[Record]:
         """Oldest first, in any state."""
-        return [
-            one for one in self._ledger.records() if resource in (None, one.allocation.resource)
-        ]
+        every = self._ledger.records()
+        return [one for one in every if one.allocation.resource == resource] if resource else every
 
     def held(self) -> list[Lease]:
         leases: dict[str, list[Record]] = {}
@@ -80,18 +83,23 @@ class Leases:
 
     def taken(self, resource: str) -> set[str]:
         """An ID stays taken until its release has succeeded."""
-        live = (one for one in self.records(resource) if one.state != "lapsed")
-        return {key for one in live for key in one.allocation.ids}
+        return {
+            key
+            for one in self._ledger.records()
+            if one.allocation.resource == resource and one.state != "lapsed"
+            for key in one.allocation.ids
+        }
 
     async def make(self, asks: Sequence[Ask], options: LeaseOptions) -> Lease:
         """Raises Refusal, also once a hook is late. That hook runs on, and `release` follows it."""
         runners, attempt = [self._engine.runner(ask.resource) for ask in asks], _Attempt()
         allocators = [runner.allocator for runner in runners]
-        if why := next(filter(None, (one.blocked for one in allocators)), ""):
-            raise HookFailed(why)
+        for allocator in allocators:
+            if allocator.blocked:
+                raise HookFailed(allocator.blocked)
         job = self._make(asks, allocators, options, attempt)
         try:
-            if all(runner.allocates_at_once() for runner in runners):
+            if all(map(Runner.allocates_at_once, runners)):
                 return await job
             return await self._until_blocked(self._services.tasks.spawn(job), allocators)
         except BaseException:
@@ -157,12 +165,12 @@ class Leases:
         self._advance(lease, "lapsed" if lapsed else "returned")
 
     def _advance(self, lease: Lease, event: Event, *, in_hook: bool = False) -> None:
-        if not (self._ledger.advance(lease, event) or (in_hook and lease)):
+        if not (lease and (self._ledger.advance(lease, event) or in_hook)):
             return
         if not in_hook:  # without a ledger there is no `release` to call
             for record in self._ledger.advance([r for r in lease if not r.durable], "released"):
                 self._services.problems.clear("Withheld", record.allocation.id)
-        if any(one.state == "releasing" for one in self.records()):
+        if "releasing" in [one.state for one in self._ledger.records()]:
             for runner in self._engine.runners.values():  # another's release may wait for this one
                 runner.allocator.release_due.set()
         self._engine.records_changed(lease)
@@ -188,13 +196,15 @@ class Leases:
         attempt: _Attempt,
     ) -> Lease:
         for allocator in allocators:  # one lock at a time, so that a slow plugin stalls no other
-            async with allocator.hook_lock:
-                await allocator.release_all_due()
+            if allocator.hook_lock.locked() or allocator.due():
+                async with allocator.hook_lock:
+                    await allocator.release_all_due()
         attempt.check()
         lease = attempt.records = self._reserve(asks, options)
-        durable = any(record.durable for record in lease)
+        attempt.changes = self._engine.changes
+        durable = any(map(_is_durable, lease))
         # Each daemon writes before it reads, so of two that race, at least one sees the other.
-        if durable or self._engine.machine.look():
+        if durable or self._engine.machine.has_rivals:
             await self._ledger.sync()
             self._engine.machine.look()
             self._engine.update_holds()
@@ -221,11 +231,13 @@ class Leases:
     def _reserve(self, asks: Sequence[Ask], options: LeaseOptions) -> list[Record]:
         """With no await, so that nothing can come between the check and the record."""
         engine, devices = self._engine, list[Device]()
-        for ask in asks:
-            devices += engine.offer(ask.resource).devices(ask.ids)
-        engine.resolve_again(devices)
-        for ask in asks:
-            engine.offer(ask.resource, options.despite).check(ask.ids)
+        offers = [engine.offer(ask.resource, options.despite) for ask in asks]
+        for ask, offer in zip(asks, offers, strict=True):
+            devices += offer.devices(ask.ids)
+        if engine.resolve_again(devices):
+            offers = [engine.offer(ask.resource, options.despite) for ask in asks]
+        for ask, offer in zip(asks, offers, strict=True):
+            offer.check(ask.ids)
             taken = self.taken(ask.resource)
             if held := [key for key in ask.ids if key in taken and key not in options.reused]:
                 raise Unavailable(f"{ask.resource} {some(held)} is still held; see devplug status")
@@ -236,6 +248,8 @@ class Leases:
 
     def _check_still_offered(self, record: Record, allocator: Allocator, attempt: _Attempt) -> None:
         """A reload, or another daemon's lease, may have come since the reservation."""
+        if self._engine.changes == attempt.changes:
+            return
         held = record.allocation
         offer = self._engine.offer(held.resource)
         try:
@@ -250,7 +264,7 @@ class Leases:
     def _drafts(self, asks: Sequence[Ask], options: LeaseOptions) -> list[Record]:
         engine, records = self._engine, list[Record]()
         for ask in asks:
-            runner, pool = engine.runner(ask.resource), engine.offer(ask.resource).pool
+            runner, pool = engine.runner(ask.resource), engine.pool(ask.resource)
             found = (pool.by_id[key] for key in ask.ids if key in pool.by_id)
             allocation = Allocation(
                 id=ask.id or f"{_chance.getrandbits(64):016x}",
@@ -282,5 +296,6 @@ class Leases:
 
 def _log(record: Record, verb: str) -> None:
     held, level = record.allocation, logging.INFO if record.durable else logging.DEBUG
-    owner = f" for {held.owner}" if held.owner else ""
-    log.log(level, "%s %s %s%s", verb, held.resource, " ".join(held.ids), owner)
+    if log.isEnabledFor(level):
+        owner = f" for {held.owner}" if held.owner else ""
+        log.log(level, "%s %s %s%s", verb, held.resource, " ".join(held.ids), owner)

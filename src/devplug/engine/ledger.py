@@ -33,7 +33,7 @@ class Ledger:
         self._records: dict[str, Record] = {}
         self._unwritten: dict[str, Record] = {}
         self._writing: dict[str, Record] = {}
-        self._copied: set[str] = set()
+        self.copied: set[str] = set()  # the IDs that may have a copy
         self._store: Store | None = None
         self._order, self._copy_fault = 0, ""
         self._memory = threading.RLock()  # hooks remember things from their own threads
@@ -42,7 +42,8 @@ class Ledger:
 
     def records(self, plugin: str | None = None) -> list[Record]:
         """Oldest first, in any state. Safe from any thread."""
-        return [one for one in list(self._records.values()) if plugin in (None, one.plugin)]
+        records = list(self._records.values())
+        return records if plugin is None else [one for one in records if one.plugin == plugin]
 
     async def open(self, plugin: str, *, durable: bool) -> bool:
         """Load its allocations. False while another process serves it."""
@@ -57,7 +58,7 @@ class Ledger:
             for record in self.records(plugin):
                 if durable:  # only a plugin without a ledger has lapsed ones
                     self.advance([record], "returned")
-                self._copied.add(record.allocation.id)
+                self.copied.add(record.allocation.id)
                 self.update([record], durable=durable)
         return True
 
@@ -98,7 +99,7 @@ class Ledger:
                 self._mark(record)
                 if record.state == "released":
                     self._records.pop(key := record.allocation.id, None)  # it may be unloaded
-                    if not (record.durable or key in self._copied or key in self._writing):
+                    if not (record.durable or key in self.copied or key in self._writing):
                         del self._unwritten[key]
         return moving
 
@@ -207,10 +208,10 @@ class Ledger:
         kept = [one for one in batch if one.state != "released"]
         gone = {one.allocation.id for one in batch if one.state == "released"}
         # Other daemons must learn of a holder at once, even while the file cannot be written.
-        self._copied.update(one.allocation.id for one in kept)
+        self.copied.update(one.allocation.id for one in kept)
         self._copy_fault = self.copies.write(kept) if kept else self._copy_fault
         if self._store and any(one.durable for one in batch):
             target = self._services.target
             self._store.write([row_of(one, target) for one in kept if one.durable], gone)
         self.copies.remove(gone)
-        self._copied -= gone
+        self.copied -= gone

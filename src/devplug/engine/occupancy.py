@@ -37,14 +37,17 @@ class Occupancy:
     def is_outdated(self, devices: Iterable[Device], held: Iterable[Record]) -> Resolved | None:
         """What their paths resolve to, if discovery saw otherwise. Outside /dev it might block."""
         paths = [path for one in devices for path in host_paths(one)]
-        for path in (path for one in held if one.footprint for path in one.footprint.paths):
-            names = self._resolved.get(path, ())
-            if len(names) != 1 or not names[0].startswith("/dev/char/"):  # it may be a link
-                paths.append(path)
+        for holder in held:
+            for path in holder.footprint.paths if holder.footprint else ():
+                names = self._resolved.get(path, ())
+                if len(names) != 1 or not names[0].startswith("/dev/char/"):  # it may be a link
+                    paths.append(path)
         paths = [path for path in paths if path.startswith("/dev/")]
-        found = self._machine.resolve(paths)
-        same = all(found.get(path, ()) == self._resolved.get(path, ()) for path in paths)
-        return None if same else {path: found.get(path, ()) for path in paths}
+        found = self._machine.resolve(paths, quick=True)
+        for path in paths:
+            if found.get(path, ()) != self._resolved.get(path, ()):
+                return {path: found.get(path, ()) for path in paths}
+        return None
 
     def footprint(self, record: Record) -> Footprint:
         """With all that its owner can open now, or after a restart."""
@@ -87,6 +90,12 @@ class Occupancy:
             f"{_owner(record)} was given {some(lost)} for {held.resource} {some([*held.ids])}, "
             f"which is now at {some(gained)}; delete it and create it again"
         )
+
+    def may_exclude(self, record: Record) -> bool:
+        """False for most, whose devices have no name in common with another."""
+        if record.state == "released":
+            return False
+        return not record.footprint or self.index.lists_others(record.footprint, record.allocation)
 
     def update(self, records: Iterable[Record], uses: Iterable[Use]) -> bool:
         """Whether the holds have changed."""

@@ -68,7 +68,8 @@ class Machine(Protocol):
 
     def close(self) -> None: ...
 
-    def resolve(self, paths: Iterable[str]) -> Resolved: ...
+    def resolve(self, paths: Iterable[str], *, quick: bool = False) -> Resolved:
+        """With `quick`, a directory that was no link the last time is taken to be none."""
 
     def exclusions(self, offered: Collection[str], held: Collection[str]) -> Mapping[str, str]:
         """Why some of the offered resources must not be given out here."""
@@ -76,5 +77,5 @@ class Machine(Protocol):
     def uses(self) -> Iterable[Use]:
         """As last read."""
 
-    def look(self) -> bool:
-        """Read the other daemons' uses again, and give `has_rivals`."""
+    def look(self) -> None:
+        """Read the other daemons' uses again."""

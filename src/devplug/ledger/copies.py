@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,6 +81,10 @@ class Copies:
 
     def has_rivals(self, targets: Iterable[str]) -> bool:
         return any(os.access(f"{top}/{one}", os.F_OK) for top in self.shared for one in targets)
+
+    def has_others_on_own_target(self, own: Set[str]) -> bool:
+        names = (name for top in self.shared for name in sysfs.names(f"{top}/{self._target}"))
+        return any(name.endswith(".json") and name[:-5] not in own for name in names)
 
     def shared_by(self, target: str, known: Iterable[str] = ()) -> list[Copy]:
         """Except those of the `known` IDs. A file is parsed when it has changed."""

@@ -12,21 +12,22 @@ _NO_NODES = ("/dev/shm", "/dev/hugepages", "/dev/mqueue")
 _MAX_LINKS = 40  # the kernel's own limit
 
 
-def resolve(root: Path, paths: Iterable[str]) -> dict[str, tuple[str, ...]]:
+def resolve(root: Path, paths: Iterable[str], plain: set[str]) -> dict[str, tuple[str, ...]]:
     """The other names of each path that has any.
 
     A node's name is its type and number, and another file's is its real path. A directory in /dev
-    also has the names of all that is in it.
+    also has the names of all that is in it. `plain` collects the directories that are no links,
+    which a later call need not look at again.
     """
-    # Programs are given the path without the root, so what it leads to there counts too.
-    views = [_View(top) for top in {str(root).rstrip("/"), ""}]
     found: dict[str, tuple[str, ...]] = {}
-    for path in paths:
-        for view in views:
-            for name in view.names(path):
-                if name != path:
-                    found[path] = (*found.get(path, ()), name)
-    return {path: tuple(sorted({*names})) for path, names in found.items()}
+    paths = list(paths)
+    # Programs are given the path without the root, so what it leads to there counts too.
+    for top in {str(root).rstrip("/"), ""}:
+        view = _View(top, plain)
+        for path in paths:
+            if names := {*view.names(path), *found.get(path, ())} - {path}:
+                found[path] = tuple(sorted(names))
+    return found
 
 
 def boot_id(root: Path) -> str:
@@ -36,8 +37,8 @@ def boot_id(root: Path) -> str:
 class _View:
     """The file system below one root, out of which no absolute link leads."""
 
-    def __init__(self, root: str) -> None:
-        self._root = root
+    def __init__(self, root: str, plain: set[str]) -> None:
+        self._root, self._plain = root, plain
         self._directories = {"": ""}
 
     def names(self, path: str) -> Iterator[str]:
@@ -55,9 +56,12 @@ class _View:
 
     def _follow(self, path: str, links: int) -> tuple[str, os.stat_result | None]:
         parent, _, name = path.rpartition("/")
-        if parent not in self._directories:
-            self._directories[parent] = self._follow(parent, links)[0]
-        above = self._directories[parent]
+        above = parent if self._root + parent in self._plain else self._directories.get(parent)
+        if above is None:
+            above, facts = self._follow(parent, links)
+            self._directories[parent] = above
+            if facts and above == parent:
+                self._plain.add(self._root + parent)
         if name in ("", ".", ".."):
             real = above.rpartition("/")[0] if name == ".." else above
         else:

@@ -6,6 +6,7 @@ as a tty and its by-id link, are an accident: each device then needs the whole o
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from devplug.model.allocations import Allocation
 from devplug.model.devices import Device, Pool
 from devplug.model.footprint import Amount, Footprint, Resolved, as_spelt, conflict
 
@@ -67,8 +68,8 @@ class DeviceIndex:
             amounts[id_name(plugin, device.parent)] = Amount.SHARED
         # An ID that two resources have at once, such as "0", says nothing of the hardware.
         name = id_name(plugin, device.id)
-        twins = (other for other, one in self._listing(name) if one.id == device.id)
-        if resource not in self.pools or all(other == resource for other in twins):
+        twins = {other for other, one in self._listing(name) if one.id == device.id}
+        if resource not in self.pools or twins <= {resource}:
             amounts[name] = most
         return Footprint(amounts, frozenset(paths))
 
@@ -94,6 +95,14 @@ class DeviceIndex:
             if name := conflict(held, self.footprint(resource, device)):
                 yield resource, device, name
 
+    def lists_others(self, held: Footprint, own: Allocation) -> bool:
+        """Whether a name of the footprint leads to any ID but the allocation's."""
+        for name, amount in held.amounts.items():
+            for resource, device in self._rivals(name, amount):
+                if resource != own.resource or device.replica_ids or device.id not in own.ids:
+                    return True
+        return False
+
     def sharing(self, held: Footprint) -> Iterator[tuple[str, str]]:
         """Each resource that lists the same hardware as it is spelt, with that name."""
         for resource, device, _ in self.excluded_by(held):
@@ -117,13 +126,14 @@ class DeviceIndex:
             yield path
             yield from self._resolved.get(path, ())
 
-    def _listing(self, name: str) -> Iterator[Listed]:
+    def _listing(self, name: str) -> list[Listed]:
+        listed = []
         for resource, first in self._first.items():
             if device := first.get(name):
-                yield resource, device
+                listed.append((resource, device))
             if device := self.pools[resource].by_id.get(name):
-                yield resource, device
-        yield from self._further.get(name, ())
+                listed.append((resource, device))
+        return listed + self._further[name] if name in self._further else listed
 
     def _rivals(self, name: str, amount: Amount) -> Iterable[Listed]:
         if amount is Amount.WHOLE or name not in self._further:

@@ -78,7 +78,9 @@ class Handover:
         """In place of `clear` for a plugin without a ledger, where the kubelet's word counts."""
         resource, by_id = offer.pool.resource, offer.pool.by_id
         pods = self._index.pods(self._checkpoint.read())
-        self._index.end(pod for pod in pods if not pod.uid and _ids([pod], resource))
+        self._index.end(
+            [pod for pod in pods if not pod.uid and pod.records[0].allocation.resource == resource]
+        )
         unshared = {key for key in ids if not by_id[key].replica_ids}
         for pod in pods:
             if pod.uid and pod.holds(resource, unshared):

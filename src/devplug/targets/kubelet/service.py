@@ -155,7 +155,7 @@ class Service:
 
     async def _lease(self, asks: list[Ask]) -> bytes:
         engine, resource, ownership, answer = self._engine, self.resource, self._ownership, b""
-        durable, offer = engine.runner(resource).durable, engine.offer(resource)
+        durable, offer = engine.runner(resource).durable, Offer(engine.pool(resource))
         if durable and len(asks) > _MAX_CONTAINERS:
             raise Refusal(f"a request may have {_MAX_CONTAINERS} containers, not {len(asks)}")
         for ask in asks:
