@@ -81,10 +81,6 @@ def _variable(path):
     return path.removeprefix(hardware.DIRECTORY).replace("/", "_").replace("-", "_")
 
 
-def lists_nodes_in_two_plugins(sections):
-    return len({one.plugin for one in sections if one.path == "node"}) > 1
-
-
 def first(chance):
     parts = chance.choice([[SERIALS[:3]], [SERIALS[:5]], [SERIALS[:3], SERIALS[3:]]])
     sections = [

@@ -1,4 +1,4 @@
-"""The guards that the simulation must miss when they are taken out, with a seed that shows it."""
+"""The guards whose removal the simulation must catch, each with a seed that shows it."""
 
 import inspect
 import pkgutil
@@ -50,6 +50,8 @@ GUARDS = {
     "taken IDs, and DRA's refusal": Guard("dra", 0,
         _RESERVE, "if key in taken and", "if False and",
         "targets.dra.preparer:Preparer._make_way", 'if record.state == "held":', "if False:"),
+    "overlaps are confirmed": Guard("docker", 0,
+        "model.device_index:DeviceIndex._both_list", "path in self._overlaps", "True"),
     "resolve_again": Guard("docker", 0,
         _RESERVE, "if engine.resolve_again(devices):", "if False:"),
     "may_release": Guard("kubelet", 0,

@@ -46,7 +46,7 @@ class World:
         self.hardware = Hardware(top / "root", self.files_changed)
         self.judge, self.daemon = Judge(self), Daemon(self)
         chance = self.chance
-        self.config, self.also_served = self._allowed(lambda: config.first(chance)), ()
+        self.config, self.also_served = config.first(chance), ()
         self.kinds = {
             name: chance.choice([Bare, Untracked, Tracked, Tracked]) for name in config.PLUGINS
         }
@@ -248,20 +248,13 @@ class World:
                 plugin.context.refresh()
 
     def _edit(self):
-        self.config = self._allowed(lambda: config.edited(self.config, self.chance))
+        self.config = config.edited(self.config, self.chance)
         # Left out: a DRA plugin that misses its unprepare, where no cgroup shows the pod's end.
         blind = self.target == "dra" and not self.kernel.cgroups_in_sight
         self.also_served = config.PLUGINS if blind or self.chance.random() < 0.5 else ()
         self.note(f"config: {'; '.join(map(str, self.config))}")
         if self.daemon.process:
             self.daemon.reload()
-
-    def _allowed(self, make):
-        """Left out: on Kubernetes, two plugins that list nodes by number. After a renumbering,
-        both list one node until each has discovered again, and that is how a node is shared."""
-        while config.lists_nodes_in_two_plugins(made := make()) and self.target != "docker":
-            pass
-        return made
 
     def _fill_disk(self):
         self.note("the disk is full")

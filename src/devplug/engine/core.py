@@ -11,6 +11,7 @@ from devplug.engine.holds import Hold, Kind, Offer, Unavailable
 from devplug.engine.leases import Lease, Leases
 from devplug.engine.ledger import Ledger
 from devplug.engine.occupancy import Occupancy
+from devplug.engine.overlaps import Overlaps
 from devplug.engine.runner import Runner
 from devplug.engine.services import Services
 from devplug.engine.surroundings import Machine, Target
@@ -43,6 +44,7 @@ class Engine:
         self.target = target(self)
         self.machine = machine(self)
         self.occupancy = Occupancy(self.machine, self._may_share)
+        self.overlaps = Overlaps()
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._wanted: dict[str, Plugin] = {}
         self._twice: set[tuple[str, str]] = set()
@@ -118,9 +120,9 @@ class Engine:
             if runner.inventory and resource in runner.inventory.pools
         }
         resolved = dict(chain.from_iterable(one.resolved.items() for one in self.runners.values()))
-        self.occupancy.offer(
-            pools, {key: one.name for key, one in self.resources.items()}, resolved
-        )
+        plugins = {key: one.name for key, one in self.resources.items()}
+        self.overlaps.update(self.runners.values())
+        self.occupancy.offer(pools, plugins, resolved, self.overlaps.confirmed)
         for record in self.ledger.records():
             if record.footprint or self.runners[record.plugin].inventory:
                 footprint, boot = self.occupancy.footprint(record), self.machine.boot

@@ -195,6 +195,9 @@ class Leases:
         options: LeaseOptions,
         attempt: _Attempt,
     ) -> Lease:
+        overlaps = self._engine.overlaps
+        if overlaps.asked and any(one.allocator in allocators for one in overlaps.asked):
+            await overlaps.settle(self._services.timing.hook_timeout / 10)
         for allocator in allocators:  # one lock at a time, so that a slow plugin stalls no other
             if allocator.hook_lock.locked() or allocator.due():
                 async with allocator.hook_lock:

@@ -1,6 +1,6 @@
 """Decides which hardware is free, from the footprints of all that use it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 
 from devplug.engine.holds import Hold
 from devplug.engine.surroundings import Machine, Use
@@ -22,17 +22,25 @@ class Occupancy:
         self._pools: Mapping[str, Pool] = {}
         self._plugins: Mapping[str, str] = {}
         self._resolved: dict[str, Sequence[str]] = {}
+        self._overlaps: Set[str] = frozenset()
         self._index: DeviceIndex | None = None
 
     @property
     def index(self) -> DeviceIndex:
         """Built on use, so that an idle node's discoveries do not pay for it."""
         if self._index is None:
-            self._index = DeviceIndex(self._pools, self._plugins, self._resolved)
+            self._index = DeviceIndex(self._pools, self._plugins, self._resolved, self._overlaps)
         return self._index
 
-    def offer(self, pools: Mapping[str, Pool], plugins: Mapping[str, str], found: Resolved) -> None:
-        self._pools, self._plugins, self._resolved, self._index = pools, plugins, dict(found), None
+    def offer(
+        self,
+        pools: Mapping[str, Pool],
+        plugins: Mapping[str, str],
+        resolved: dict[str, Sequence[str]],
+        overlaps: Set[str],
+    ) -> None:
+        self._pools, self._plugins, self._resolved = pools, plugins, resolved
+        self._overlaps, self._index = overlaps, None
 
     def is_outdated(self, devices: Iterable[Device], held: Iterable[Record]) -> Resolved | None:
         """What their paths resolve to, if discovery saw otherwise. Outside /dev it might block."""
@@ -56,7 +64,8 @@ class Occupancy:
             parts = [index.footprint(held.resource, one, record.plugin) for one in held.devices]
             footprint = parts[0] if len(parts) == 1 else united(parts)
             if len(self._pools) > 1 and held.resource in self._pools and may_share(held.resource):
-                others = {one for one, _ in index.sharing(footprint) if may_share(one)}
+                sharing = index.sharing(footprint, record.plugin)
+                others = {one for one, _ in sharing if may_share(one)}
                 footprint = footprint._replace(beside=frozenset(others - {held.resource}))
             return footprint
         if record.boot != self._machine.boot:

@@ -40,8 +40,9 @@ class Runner:
         self.standby = False
         self.is_current = False  # the inventory is of the instance that the config wants
         self.stale = ""  # why the last inventory cannot be trusted
+        self.round = 0  # that of `Overlaps`, when the last discovery began
         self.wanted: Plugin | None = plugin
-        self._wake = asyncio.Event()
+        self.wake = asyncio.Event()
         self._started = self._has_lock = False
         self._context: PluginContext | None = None
         self._grace: asyncio.TimerHandle | None = None
@@ -50,7 +51,7 @@ class Runner:
         """Switch to a new instance. With None, end once the last allocation is released."""
         if plugin is not self.wanted:
             self.wanted, self.had_devices, self.is_current = plugin, set(), False
-            self._wake.set()
+            self.wake.set()
 
     @property
     def starting(self) -> bool:
@@ -84,9 +85,9 @@ class Runner:
             except Refusal as error:
                 self._failing(error)
                 pause = min(next(delays), self.hooks.plugin.poll_interval or 30)
-            if self._wake.is_set():  # a storm of refreshes gets half a core at most
+            if self.wake.is_set():  # a storm of refreshes gets half a core at most
                 await asyncio.sleep(min(time.monotonic() - began, 1))
-            await tasks.woken(self._wake, pause)
+            await tasks.woken(self.wake, pause)
         self.inventory = Inventory({}, [])  # nothing may be allocated while it stops
         self._engine.survey()
         await self.stop()
@@ -119,15 +120,15 @@ class Runner:
             if self.standby:
                 return self._services.timing.retry
         try:
-            asked = bool(self.wanted)
+            asked, began_in = bool(self.wanted), self._engine.overlaps.round
             found, resolved = await self._until_replaced("discover", self._discover())
             differs = (found, resolved) != (self.inventory, self.resolved)
             if differs:
                 self.inventory, self.resolved = found, resolved
-            self.is_current = self.wanted is plugin
+            self.is_current, self.round = self.wanted is plugin, began_in
             if self.is_current:
                 self.had_devices.update(name for name, one in found.pools.items() if one.devices)
-            if differs:
+            if differs or self in self._engine.overlaps.asked:
                 self._engine.survey()
             if asked:  # a removed plugin is not, and so may never have discovered
                 self.allocator.discovered.set()
@@ -172,7 +173,7 @@ class Runner:
             engine.leases.end([r for r in engine.ledger.records(self.name) if r.state in unsettled])
             self.allocator.release_due.set()
             engine.survey()
-        self._context = PluginContext(self.name, self._services, self._wake, engine)
+        self._context = PluginContext(self.name, self._services, self.wake, engine)
         plugin.context, self.hooks.plugin = self._context, plugin
         await self._until_replaced("start", self.hooks.finish("start"))
         self._started = True
@@ -216,5 +217,5 @@ class Runner:
 
     def _changed(self) -> None:
         if self.wanted is None:
-            self._wake.set()
+            self.wake.set()
         self._engine.changed()

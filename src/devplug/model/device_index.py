@@ -4,7 +4,7 @@ Devices that list one path under one spelling share it on purpose. Two spellings
 as a tty and its by-id link, are an accident: each device then needs the whole of it.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 
 from devplug.model.allocations import Allocation
 from devplug.model.devices import Device, Pool
@@ -37,9 +37,14 @@ def host_paths(device: Device) -> list[str]:
 
 class DeviceIndex:
     def __init__(
-        self, pools: Mapping[str, Pool], plugins: Mapping[str, str], resolved: Resolved
+        self,
+        pools: Mapping[str, Pool],
+        plugins: Mapping[str, str],
+        resolved: Resolved,
+        overlaps: Set[str] = frozenset(),
     ) -> None:
-        """`plugins` has each resource's plugin name."""
+        """`plugins` has each resource's plugin name, and `overlaps` the paths that they share."""
+        self._overlaps = overlaps
         self.pools, self._plugins, self._resolved = pools, plugins, resolved
         # Most names have one device, and a list for each would cost a large pool megabytes.
         self._first: dict[str, dict[str, Device]] = {resource: {} for resource in pools}
@@ -103,19 +108,25 @@ class DeviceIndex:
                     return True
         return False
 
-    def sharing(self, held: Footprint) -> Iterator[tuple[str, str]]:
+    def sharing(self, held: Footprint, plugin: str) -> Iterator[tuple[str, str]]:
         """Each resource that lists the same hardware as it is spelt, with that name."""
         for resource, device, _ in self.excluded_by(held):
-            if name := conflict(as_spelt(held), as_spelt(self.footprint(resource, device))):
+            name = conflict(as_spelt(held), as_spelt(self.footprint(resource, device)))
+            if name and (name not in held.paths or self._both_list(name, plugin, resource)):
                 yield resource, name
 
     def offered_twice(self) -> Iterator[tuple[str, str, str]]:
         """A path, and two resources that each offer the whole of it."""
         for resource, pool in self.pools.items() if len(self.pools) > 1 else ():
             for device in pool.devices:
-                for other, name in self.sharing(self.footprint(resource, device)):
+                footprint = self.footprint(resource, device)
+                for other, name in self.sharing(footprint, self._plugins[resource]):
                     if other > resource:
                         yield next(iter(host_paths(device)), name), resource, other
+
+    def _both_list(self, path: str, plugin: str, resource: str) -> bool:
+        """Another plugin's list is of another moment, when the node may have been another's."""
+        return self._plugins[resource] == plugin or path in self._overlaps
 
     def _names(self, plugin: str, device: Device) -> Iterator[str]:
         yield id_name(plugin, device.id)
@@ -156,8 +167,7 @@ class DeviceIndex:
             if other.id == device.id and (other_resource == resource or resource not in self.pools):
                 continue
             theirs = {*host_paths(other), *other.edits.cdi}
-            # Another plugin's list is of another moment, when the node may have been another's.
-            if path not in theirs or self._plugins[other_resource] != plugin:
+            if path not in theirs or not self._both_list(path, plugin, other_resource):
                 continue
             siblings = device.parent and device.parent == other.parent and device.id != other.id
             if siblings:  # their parent's node, unless another device lists it too
