@@ -53,4 +53,5 @@ def test_a_list_from_before_a_renumbering_shares_nothing(kubelet):
             kubelet.admit({"example.com/b": 1})
     finally:
         second.may_end.set()
-    kubelet.wait(lambda: not kubelet.status()["problems"])
+    kubelet.wait(lambda: kubelet.allocatable("example.com/b"))
+    assert kubelet.admit({"example.com/b": 1}).edits.nodes[0].host_path == "/dev/zero"

@@ -10,7 +10,8 @@ from simulation.guards import GUARDS
 
 def simulate(*arguments):
     command = [sys.executable, "-m", "simulation", "--jobs", "1", *arguments]
-    return subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    tests = Path(__file__).parent
+    return subprocess.run(command, check=False, cwd=tests, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("target", ["kubelet", "dra", "docker"])

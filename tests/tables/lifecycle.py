@@ -200,6 +200,18 @@ def two_resources_offer_one_node(world):
         assert world.admit(modem=1).hardware() == owner.hardware() == {"tty"}
 
 
+def two_resources_offer_a_directory_and_a_node_in_it(world):
+    """As generic-device-plugin's own manifest does with /dev/snd."""
+    world.make_special_file(world.path("snd/pcm"))
+    world.serve(world.device("a", "snd"), world.device("b", "snd/pcm", resource="modem"))
+    world.offers(board=1, modem=1)
+    owner = world.admit(board=1)
+    if world.target == "docker":
+        world.offers(modem=0)
+    else:
+        assert world.admit(modem=1).hardware() == owner.hardware() == {"pcm"}
+
+
 def releases_of_other_devices_reject_no_one(world):
     """Each takes a third of the deadline, and together they take twice as long as it."""
     world.hook_timeout = 3 * world.pace
@@ -270,6 +282,7 @@ CASES = {
         replicas_share_a_node,
         devices_share_a_control_node,
         two_resources_offer_one_node,
+        two_resources_offer_a_directory_and_a_node_in_it,
     )
 }
 CASES["an_empty_pool_is_a_problem"] = partial(lost_capacity_is_a_problem, generic=True)

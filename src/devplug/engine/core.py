@@ -121,7 +121,7 @@ class Engine:
         }
         resolved = dict(chain.from_iterable(one.resolved.items() for one in self.runners.values()))
         plugins = {key: one.name for key, one in self.resources.items()}
-        self.overlaps.update(self.runners.values())
+        self.overlaps.update(self.resources, resolved)
         self.occupancy.offer(pools, plugins, resolved, self.overlaps.confirmed)
         for record in self.ledger.records():
             if record.footprint or self.runners[record.plugin].inventory:

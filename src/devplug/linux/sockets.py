@@ -30,7 +30,7 @@ def check_room(directory: Path) -> None:
 def identity(path: Path) -> tuple[int, int] | None:
     """Differs once the file is made anew, even under a reused inode number."""
     try:
-        found = os.stat(path)
+        found = path.stat()
     except OSError:
         return None
     return found.st_ino, found.st_mtime_ns

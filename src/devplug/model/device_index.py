@@ -43,7 +43,7 @@ class DeviceIndex:
         resolved: Resolved,
         overlaps: Set[str] = frozenset(),
     ) -> None:
-        """`plugins` has each resource's plugin name, and `overlaps` the paths that they share."""
+        """`plugins` has each resource's plugin name, and `overlaps` what they share on purpose."""
         self._overlaps = overlaps
         self.pools, self._plugins, self._resolved = pools, plugins, resolved
         # Most names have one device, and a list for each would cost a large pool megabytes.
@@ -109,11 +109,13 @@ class DeviceIndex:
         return False
 
     def sharing(self, held: Footprint, plugin: str) -> Iterator[tuple[str, str]]:
-        """Each resource that lists the same hardware as it is spelt, with that name."""
-        for resource, device, _ in self.excluded_by(held):
-            name = conflict(as_spelt(held), as_spelt(self.footprint(resource, device)))
-            if name and (name not in held.paths or self._both_list(name, plugin, resource)):
+        """Each resource that offers the same hardware on purpose, with a name that they share."""
+        for resource, device, name in self.excluded_by(held):
+            spelt = conflict(as_spelt(held), as_spelt(self.footprint(resource, device)))
+            if name in self._overlaps:
                 yield resource, name
+            elif spelt and (spelt not in held.paths or self._plugins[resource] == plugin):
+                yield resource, spelt
 
     def offered_twice(self) -> Iterator[tuple[str, str, str]]:
         """A path, and two resources that each offer the whole of it."""
