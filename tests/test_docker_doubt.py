@@ -45,3 +45,18 @@ def test_another_docker_engines_word_releases_nothing(world):
     world.start()
     owner.end()
     assert world.wait(lambda: world.ids("release"), "release") == world.ids("allocate")
+
+
+def test_an_outside_container_that_restarts_has_what_its_link_leads_to_now(world):
+    engine = world._fixture._engine
+    world.plug("tty0", "tty1")
+    world.link("stick", to="tty0")
+    given = {"Devices": [{"PathOnHost": world.path("stick")}]}
+    outsider = {"HostConfig": given, "Config": {"Labels": {}}, "Mounts": []}
+    engine.start(key := engine.create("outsider", outsider))
+    world.serve(world.device("a", "tty0"), world.device("b", "tty1", resource="modem"))
+    world.offers(board=0, modem=1)
+    engine.stop(key)
+    world.link("stick", to="tty1")
+    engine.start(key)
+    world.offers(board=1, modem=0)

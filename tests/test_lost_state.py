@@ -85,3 +85,22 @@ def test_a_disk_that_hangs_does_not_silence_the_daemon(world, monkeypatch):
     finally:
         healed.set()
     world.wait(lambda: world.calls("release"), "release")
+
+
+def test_an_old_backup_of_the_ledger_frees_nothing(world, tmp_path):
+    world.serve()
+    world.stop()
+    shutil.copy(state_dir(world) / "ledger.sqlite", tmp_path / "backup")
+    owner = hold_one(world)
+    world.stop()
+    delete(world)
+    shutil.copy(tmp_path / "backup", state_dir(world) / "ledger.sqlite")
+    world.serve(CHANGES["alias"](world))
+    world.offers(board=0)
+    owner.end()
+    assert world.wait(lambda: world.ids("release"), "release") == world.ids("allocate")
+
+
+def test_a_plugin_that_finds_nothing_is_a_problem(world):
+    world.serve()
+    world.wait(lambda: "rig has found no devices" in " ".join(world.status()["problems"]), "it")

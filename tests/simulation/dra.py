@@ -271,7 +271,8 @@ class Cluster:
 
     def _stopped(self, pod):
         self._halt(pod)
-        if not (pod.owner.opened or pod.owner.may_start):
+        unprepared = pod.claim.cdi is None  # its other pods must wait for a new answer
+        if not pod.owner.opened and (unprepared or not pod.owner.may_start):
             self._world.judge.end(pod.owner)
 
     def _unreserve(self, pod):

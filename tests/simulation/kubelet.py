@@ -55,7 +55,7 @@ class Kubelet:
         return self._create, self._delete, self._restart_container
 
     def faults(self):
-        faults = {self._restart: 0.5, self._reclaim: 2}
+        faults = {self._restart: 0.5, self._list_by_another: 2}
         # Left out: without the cgroups, nothing tells that a force-deleted pod still runs.
         return faults | ({self._force_delete: 3} if self._world.kernel.cgroups_in_sight else {})
 
@@ -153,6 +153,11 @@ class Kubelet:
                     if (entry.pod, entry.container) == (pod.uid, name):
                         container.devices.add(resource_name=entry.resource, device_ids=entry.ids)
         return answer
+
+    def _list_by_another(self):
+        """Left out: one during an admission, if no cgroup can show whom the kubelet forgot."""
+        if self._world.kernel.cgroups_in_sight or not self._admission.locked():
+            self._reclaim()
 
     def _reclaim(self):
         """Anyone's List does it too, and forgets the devices that are on their way to a pod."""

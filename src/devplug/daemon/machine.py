@@ -70,7 +70,8 @@ class LocalMachine:
             why = f"held by {held.owner or 'a new owner'} as {held.resource}"
             if copy.target != self._settings.target:
                 why += f" on the {copy.target} target"
-            if copy.target == self._settings.target and self._copies.is_own(copy):
+            renamed = record.plugin not in self._engine.ledger.plugins
+            if copy.target == self._settings.target and self._copies.is_own(copy) and renamed:
                 why += f", under the plugin name {record.plugin!r}"
                 why += "; serve it under that name until it has ended" * record.durable
             elif copy.target != "kubelet":
@@ -116,10 +117,17 @@ class LocalMachine:
         if copy.target != self._settings.target:  # which shares no node on purpose
             record.footprint = record.footprint and record.footprint._replace(beside=frozenset())
             return record.state != "lapsed"
-        if self._copies.is_own(copy) and record.plugin in engine.ledger.plugins:
+        # Without a ledger, two daemons may serve one plugin at once, as in a rolling update.
+        is_open, key = record.plugin in engine.ledger.plugins, record.allocation.id
+        if (
+            is_open
+            and self._copies.is_own(copy)
+            and (record.durable or key in engine.ledger.copied)
+        ):
             return False
-        if not record.durable and record.plugin not in engine.runners and self._is_over(copy):
-            self._copies.remove([record.allocation.id])
+        opening = record.plugin in engine.runners and not is_open
+        if not (record.durable or opening) and self._is_over(copy):
+            self._copies.remove([key])
             return False
         return record.state != "lapsed"
 
@@ -129,7 +137,10 @@ class LocalMachine:
         ours = copy.target == self._settings.target == "kubelet" and resource in engine.resources
         if self._is_served(copy) and not ours:
             beside = copy.target == self._settings.target and resource not in engine.resources
-            return not (beside and engine.target.shares_nodes)
+            if beside and engine.target.shares_nodes:
+                engine.poll()  # that daemon's end, which ends the sharing, causes no event
+                return False
+            return True
         return copy.target != "kubelet" or self._pod_lives(copy)
 
     def _is_served(self, copy: Copy) -> bool:

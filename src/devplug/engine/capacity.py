@@ -6,10 +6,14 @@ from collections.abc import Iterator, Mapping
 from devplug.engine.holds import Hold
 from devplug.engine.runner import Runner
 
+_MOUNTED = "if devplug runs in a container, check that they are mounted"
+
 
 def faults(runner: Runner) -> Iterator[tuple[str, str]]:
     """What its discovery shows to be wrong, by resource."""
     pools, skipped = runner.inventory or ({}, [])
+    if runner.is_current and not (pools or skipped or runner.had_devices):
+        yield runner.name, f"{runner.name} has found no devices; {_MOUNTED}"
     for resource in runner.had_devices | pools.keys():
         devices = pools[resource].devices if resource in pools else ()
         why = next((f"{one.id}: {one.reason}" for one in skipped if one.resource == resource), "")
@@ -23,7 +27,7 @@ def faults(runner: Runner) -> Iterator[tuple[str, str]]:
         elif not devices and resource in runner.had_devices:
             yield resource, f"{resource} has lost all its devices" + f" ({why:.300})" * bool(why)
         elif not devices and not why:
-            yield resource, f"{resource} has no devices; in a pod, check that they are mounted"
+            yield resource, f"{resource} has no devices; {_MOUNTED}"
 
 
 def held_back(resource: str, holds: Mapping[str, Hold]) -> str:

@@ -187,11 +187,16 @@ class Engine:
             problems.replace("HeldBack", held_back, "nothing")
             moved = {one.allocation.id: one.moved for one in records if one.state == "held"}
             problems.replace("NodesMoved", moved, "nothing")
-        if (self.occupancy.has_polled_uses or self.excluded) and not self._poll:
-            loop = asyncio.get_running_loop()
-            self._poll = loop.call_later(self.services.timing.retry, self._look_again)
+        if self.occupancy.has_polled_uses or self.excluded:
+            self.poll()
         if differs and not self._changing and not self._closed:
             self.target.changed()
+
+    def poll(self) -> None:
+        """Work the offers out again soon."""
+        if not self._poll:
+            loop = asyncio.get_running_loop()
+            self._poll = loop.call_later(self.services.timing.retry, self._look_again)
 
     async def close(self) -> None:
         await self.target.close()

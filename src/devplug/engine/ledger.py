@@ -45,9 +45,9 @@ class Ledger:
         records = list(self._records.values())
         return records if plugin is None else [one for one in records if one.plugin == plugin]
 
-    async def open(self, plugin: str, *, durable: bool) -> bool:
+    async def open(self, plugin: str, boot: str, *, durable: bool) -> bool:
         """Load its allocations. False while another process serves it."""
-        stored = await tasks.in_thread(lambda: self._load(plugin, durable))
+        stored = await tasks.in_thread(lambda: self._load(plugin, boot, durable))
         if stored is None:
             return False
         with self._memory:
@@ -122,21 +122,13 @@ class Ledger:
 
     async def sync(self) -> None:
         """Returns when every change so far is on the disk. Raises Refusal."""
-        fault = ""
         try:
             await tasks.in_thread(self._commit)
         except Refusal as error:
-            fault = str(error)
             self._due.set()
+            self._report(str(error))
             raise
-        finally:
-            problems, why = self._services.problems, self._copy_fault
-            why = why and f"{why}, so a restart may forget what is held; mount one writable"
-            problems.report("CopiesUnwritable", "ledger", why, "nothing")
-            problems.report("LedgerUnwritable", "ledger", fault)
-            if fault != self.fault:
-                self.fault = fault
-                self._changed()
+        self._report("")
 
     async def keep_writing(self) -> None:
         while True:
@@ -157,11 +149,20 @@ class Ledger:
         with contextlib.suppress(TimeoutError):  # the disk hangs
             await asyncio.wait_for(tasks.in_thread(finish), self._services.timing.drain)
 
+    def _report(self, fault: str) -> None:
+        problems, why = self._services.problems, self._copy_fault
+        why = why and f"{why}, so a restart may forget what is held; mount one writable"
+        problems.report("CopiesUnwritable", "ledger", why, "nothing")
+        problems.report("LedgerUnwritable", "ledger", fault)
+        if fault != self.fault:
+            self.fault = fault
+            self._changed()
+
     def _mark(self, record: Record) -> None:
         self._unwritten[record.allocation.id] = record
         self._due.set()
 
-    def _load(self, plugin: str, durable: bool) -> list[Record] | None:
+    def _load(self, plugin: str, boot: str, durable: bool) -> list[Record] | None:
         with self._disk:
             copied = self.copies.own()
             if not durable:
@@ -173,7 +174,10 @@ class Ledger:
             if not self._store.claim(plugin):
                 return None
             stored, is_claimed = self._store.read(), self._store.is_claimed_elsewhere
-            # The file has the last word, since the first release neither writes nor removes copies.
+            # The file may be an old backup. A copy of an earlier boot may be out of date.
+            known = {one.allocation.id for one in stored}
+            live = (one for one in copied if (one.state, one.boot) == ("held", boot))
+            stored += (one for one in live if one.durable and one.allocation.id not in known)
             names = {one.plugin for one in (*copied, *stored) if not self.plugins.get(one.plugin)}
             idle = {name for name in names if not is_claimed(name)}
             rows = {one.allocation.id: one for one in stored if one.plugin in idle}
@@ -185,7 +189,7 @@ class Ledger:
 
     def _recover(self) -> list[Row]:
         if rows := list(self.copies.rows()):
-            log.warning("the ledger was lost; %d allocations are back from their copies", len(rows))
+            log.warning("the ledger was lost; allocations rebuilt from their copies: %d", len(rows))
         return rows
 
     def _commit(self) -> None:

@@ -113,8 +113,9 @@ class Occupancy:
         for record in live:
             held = record.allocation
             if why := record.trouble or record.moved:
-                every = (key for one in self._offered(record) for key in one.ids)
-                self._hold(held.resource, every if record.trouble else held.ids, Hold("stuck", why))
+                devices = self._offered(record) if record.trouble else ()
+                keys = (*held.ids, *(key for one in devices for key in one.ids))
+                self._hold(held.resource, keys, Hold("stuck", why))
             elif record.state == "releasing" and (user := _user(record, live, same_ids=False)):
                 why = f"its release waits for {_owner(user)}, which can open it too"
                 self._hold(held.resource, held.ids, Hold("taken", why))
@@ -122,9 +123,8 @@ class Occupancy:
                 # The target counts the holder's own IDs, and must go on seeing them as healthy.
                 own = held.ids if resource == held.resource else ()
                 if others := [key for key in ids if key not in own]:
-                    why = (
-                        f"held under another name, in {held.resource}: {_owner(record)} has {name}"
-                    )
+                    has = f"{_owner(record)} has {self._spelt(record, name)}"
+                    why = f"held under another name, in {held.resource}: {has}"
                     self._hold(resource, others, Hold("taken", why))
         self.awaited, due = [], [one for one in live if one.state == "releasing"]
         for use in uses:
@@ -148,6 +148,11 @@ class Occupancy:
             known = who.footprint and who.boot == self._machine.boot
             who = who.footprint if who.footprint and known else self.footprint(who)
         return ((resource, one.ids, name) for resource, one, name in self.index.excluded_by(who))
+
+    def _spelt(self, record: Record, name: str) -> str:
+        """A node's path says more to a reader than its number."""
+        paths = sorted(record.footprint.paths) if record.footprint else ()
+        return next((path for path in paths if name in self._resolved.get(path, ())), name)
 
     def _offered(self, record: Record) -> list[Device]:
         held = record.allocation

@@ -162,7 +162,8 @@ class Runner:
         tracked = defines(plugin, "release") or defines(plugin, "assigned")
         durable = tracked or self.durable or not engine.target.keeps_count
         if engine.ledger.plugins.get(self.name) != durable:
-            self.standby = not await engine.ledger.open(self.name, durable=durable)
+            boot = engine.machine.boot
+            self.standby = not await engine.ledger.open(self.name, boot, durable=durable)
             if self.standby:
                 self._recovered()
                 message = f"{self.name} waits for another devplug that serves it to end"

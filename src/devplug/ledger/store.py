@@ -24,7 +24,10 @@ _SCHEMA = """CREATE TABLE allocations (
     notes TEXT NOT NULL
 )"""
 _PUT = "INSERT OR REPLACE INTO allocations VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-_RESTORE = "give --state-dir a writable directory, or restore the file from a backup"
+_UNOPENED = (
+    "give --state-dir a writable directory that no other program locks; if the file is damaged, "
+    "move it away, and it is rebuilt from its copies"
+)
 
 
 class Store:
@@ -39,7 +42,7 @@ class Store:
 
     def claim(self, plugin: str) -> bool:
         """False while another process has the plugin's rows."""
-        with self._explained("open", _RESTORE):
+        with self._explained("open", _UNOPENED):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.unclaim(plugin)
             self._locks[plugin] = _private(self._lock_path(plugin))
@@ -62,7 +65,7 @@ class Store:
         return False
 
     def read(self) -> list[Record]:
-        with self._explained("open", _RESTORE):
+        with self._explained("open", _UNOPENED):
             query = "SELECT * FROM allocations WHERE target = ?"
             try:
                 return records_of(map(Row._make, self._connect().execute(query, [self._target])))

@@ -71,10 +71,9 @@ class DeviceIndex:
                 amounts[name] = max(amount, amounts.get(name, amount))
         if device.parent:
             amounts[id_name(plugin, device.parent)] = Amount.SHARED
-        # An ID that two resources have at once, such as "0", says nothing of the hardware.
+        # An ID that two resources of one plugin have, such as "0", says nothing of the hardware.
         name = id_name(plugin, device.id)
-        twins = {other for other, one in self._listing(name) if one.id == device.id}
-        if resource not in self.pools or twins <= {resource}:
+        if len(self.pools) < 2 or not self._has_twin(name, plugin, resource, device):
             amounts[name] = most
         return Footprint(amounts, frozenset(paths))
 
@@ -129,6 +128,10 @@ class DeviceIndex:
     def _both_list(self, path: str, plugin: str, resource: str) -> bool:
         """Another plugin's list is of another moment, when the node may have been another's."""
         return self._plugins[resource] == plugin or path in self._overlaps
+
+    def _has_twin(self, name: str, plugin: str, resource: str, device: Device) -> bool:
+        twins = {other for other, one in self._listing(name) if one.id == device.id} - {resource}
+        return resource in self.pools and any(self._plugins[one] == plugin for one in twins)
 
     def _names(self, plugin: str, device: Device) -> Iterator[str]:
         yield id_name(plugin, device.id)

@@ -68,5 +68,5 @@ def _fault(name: str, value: str | int, earlier: int) -> str:
     if not _IDENTIFIER.fullmatch(identifier) or (slash and not is_driver_name(domain)):
         return "a name is 32 letters, digits and '_' at most, perhaps after a domain and '/'"
     if len(value.encode()) > _MAX_TEXT if isinstance(value, str) else not -(2**63) <= value < 2**63:
-        return f"a value is {_MAX_TEXT} bytes or a 64-bit integer at most"
+        return f"a value is text of up to {_MAX_TEXT} bytes, or a signed 64-bit integer"
     return f"a device has {_MAX_ATTRIBUTES} at most" if earlier >= _MAX_ATTRIBUTES else ""

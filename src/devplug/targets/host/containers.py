@@ -25,9 +25,10 @@ class Container(NamedTuple):
 
 
 class Inspected(NamedTuple):
-    names: set[str]  # of the nodes that it was given, as they resolved when it was first seen
+    names: set[str]  # of the nodes that it was given, as they resolved at its last start
     ids: set[str]  # CDI names and GPU IDs
     variables: dict[str, str]  # those that devplug sets
+    started: str
 
 
 class Containers:
@@ -41,6 +42,7 @@ class Containers:
         self.inspected: dict[str, Inspected] = {}
         self.docker = ""  # tells this Docker engine from others, once it has answered
         self.heard = False  # its containers have been known, or the host has no Docker
+        self._restarted: set[str] = set()  # Docker has resolved their paths anew
         self._oci_runtimes: dict[str, list[str]] = {}  # each one's command
         self.tried = asyncio.Event()
         self.stale = asyncio.Event()
@@ -86,9 +88,12 @@ class Containers:
                         if event.get("Action") == "destroy":  # a waiter need not wait for a list
                             actor = event["Actor"]
                             self._destroyed(actor["ID"], actor["Attributes"].get(LABEL, ""))
+                        elif event.get("Action") == "start":
+                            self._restarted.add(event["Actor"]["ID"])
                         self.stale.set()
                 self.stale.set()
 
+            self._restarted.update(self.inspected)  # events may have been missed
             listening = self._services.tasks.spawn(listen())
             try:
                 docker = await self._read_info()
@@ -100,7 +105,7 @@ class Containers:
         raise Unreachable("Docker has closed its stream of events")
 
     async def _list(self, docker: str) -> None:
-        asked = time.monotonic()
+        asked, restarted, self._restarted = time.monotonic(), self._restarted, set()
         if (listed := await self._api.get("/containers/json?all=1")) is None:
             raise Unreachable(f"{self._api.socket} is not Docker's socket")
         self.all = {one["Id"]: _container(one) for one in listed}
@@ -111,11 +116,11 @@ class Containers:
         self._engine.changed()
         # Docker blocks an inspect while the runtime starts that container, so few stopped ones.
         wanted = (one for one in self.all.values() if one.running or (one.label and not self.heard))
-        new = [one.id for one in wanted if one.id not in self.inspected]
+        new = [one.id for one in wanted if one.id not in self.inspected or one.id in restarted]
         for key in new:
-            self.inspected[key] = self._inspect(
-                await self._api.get(f"/containers/{key}/json") or {}
-            )
+            found = self._inspect(await self._api.get(f"/containers/{key}/json") or {})
+            if self.inspected.setdefault(key, found).started != found.started:
+                self.inspected[key] = found
         if new or not self.heard:
             self.heard = True
             self._engine.changed()
@@ -131,7 +136,8 @@ class Containers:
         ids = {key for one in host.get("DeviceRequests") or () for key in one["DeviceIDs"] or ()}
         pairs = (one.partition("=") for one in (found.get("Config") or {}).get("Env") or ())
         variables = {name: value for name, _, value in pairs if name.startswith("DEVPLUG_")}
-        return Inspected(paths.union(mounted, *resolved), ids, variables)
+        started = (found.get("State") or {}).get("StartedAt", "")
+        return Inspected(paths.union(mounted, *resolved), ids, variables, started)
 
 
 def _container(listed: dict[str, Any]) -> Container:

@@ -10,6 +10,7 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
+from devplug.engine.core import Engine
 from devplug.engine.holds import Offer
 from devplug.kubelet.checkpoint import Checkpoint, Entry
 from devplug.kubelet.timeouts import Timeouts
@@ -24,10 +25,10 @@ _UNCONFIRMED = "the kubelet wrote no checkpoint to show that it has ended"
 
 class Handover:
     def __init__(
-        self, index: PodIndex, checkpoint: Checkpoint, timeouts: Timeouts, timeout: float
+        self, engine: Engine, index: PodIndex, checkpoint: Checkpoint, timeouts: Timeouts
     ) -> None:
-        self._index, self._checkpoint = index, checkpoint
-        self._timeouts, self._timeout = timeouts, timeout
+        self._leases, self._index, self._checkpoint = engine.leases, index, checkpoint
+        self._timeouts, self._timeout = timeouts, engine.services.timing.hook_timeout
         self._offered_free: dict[str, set[str]] = {}
 
     async def narrow(self, request: Request) -> Request:
@@ -67,24 +68,26 @@ class Handover:
                 await self._wait_for_exit(pod, resource, shared)
             elif pod.uid and not await self._may_reuse(pod, resource, shared, offered_free):
                 cause = _UNCONFIRMED if entries is None else _FORGOTTEN
-                raise Refusal(
-                    f"{resource} {some(shared)} is held by {pod.owner}, and {cause}; "
-                    "create this pod again"
-                )
+                raise _still_held(pod, resource, shared, cause)
         self._index.end(gone)
         return _ids([pod for pod in holders if pod not in gone], resource)
 
     async def wait_for_holders(self, offer: Offer, ids: Sequence[str]) -> None:
-        """In place of `clear` for a plugin without a ledger, where the kubelet's word counts."""
+        """In place of `clear` for a plugin without a ledger, which has nothing to release first."""
         resource, by_id = offer.pool.resource, offer.pool.by_id
-        pods = self._index.pods(self._checkpoint.read())
-        self._index.end(
-            [pod for pod in pods if not pod.uid and pod.records[0].allocation.resource == resource]
-        )
+        self._index.learn(entries := self._checkpoint.read())
+        held = [one for one in self._leases.records(resource) if one.state in ("held", "lapsed")]
+        self._leases.end([one for one in held if not one.allocation.owner])
+        if not any(one.allocation.owner for one in held):
+            return
         unshared = {key for key in ids if not by_id[key].replica_ids}
-        for pod in pods:
-            if pod.uid and pod.holds(resource, unshared):
-                await self._wait_for_exit(pod, resource, sorted(_ids([pod], resource) & unshared))
+        for pod in self._holders(resource, unshared, entries):
+            # The pod under admission, which may take its init container's devices, has no cgroup.
+            if pod.cgroup and pod.cgroup.exists():
+                shared = sorted(_ids([pod], resource) & unshared)
+                if pod.is_in(await self._checkpoint.fresh(self._timeouts.rewrite) or []):
+                    raise _still_held(pod, resource, shared, _FORGOTTEN)
+                await self._wait_for_exit(pod, resource, shared)
 
     async def _end_unrecorded(self, resource: str, ids: Sequence[str]) -> None:
         """An answer that was lost may be asked for again under other IDs, so undo it first."""
@@ -129,6 +132,12 @@ class Handover:
     ) -> list[Pod]:
         wanted = set(ids)
         return [pod for pod in self._index.pods(entries) if pod.holds(resource, wanted)]
+
+
+def _still_held(pod: Pod, resource: str, ids: list[str], cause: str) -> Refusal:
+    return Refusal(
+        f"{resource} {some(ids)} is held by {pod.owner}, and {cause}; create this pod again"
+    )
 
 
 def _ids(pods: list[Pod], resource: str) -> set[str]:

@@ -43,7 +43,7 @@ class KubeletTarget(Target):
         )
         self._index = PodIndex(engine, pod_resources.kubelet)
         self._tracker = OwnerTracker(engine, self._index, self._checkpoint, pod_resources, timeouts)
-        handover = Handover(self._index, self._checkpoint, timeouts, services.timing.hook_timeout)
+        handover = Handover(engine, self._index, self._checkpoint, timeouts)
         groups = settings.group_adder(services.root)
         self._ownership = Ownership(pod_resources, handover, self._tracker.wake, groups)
         self._tracking = services.tasks.keep("tracking owners", self._tracker.run)
@@ -116,11 +116,9 @@ class KubeletTarget(Target):
             endpoint.wake.set()
 
     def _resend(self) -> bool:
-        """Any one list will do, but a plugin without a ledger is promised changes only."""
+        """Any one list will do, so plugins without a ledger are left alone if another can be."""
+        resources = self._engine.resources
         return any(
             self.serves(resource) and self._endpoints[resource].service.resend()
-            for resource, runner in self._engine.resources.items()
-            if runner.durable
-            or self._engine.is_contested()
-            or any(one.durable for one in self._engine.leases.records(resource))
+            for resource in sorted(resources, key=lambda one: not resources[one].durable)
         )

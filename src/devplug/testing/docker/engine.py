@@ -7,6 +7,7 @@ import queue
 import socketserver
 import threading
 import uuid
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,9 @@ class DockerEngine:
         return key
 
     def start(self, key: str) -> None:
-        self._enter(key, "running", "start")
+        with self._lock:
+            self._enter(key, "running", "start")
+            self._containers[key]["State"]["StartedAt"] = datetime.now(UTC).isoformat()
 
     def stop(self, key: str) -> None:
         self._enter(key, "exited", "die")
