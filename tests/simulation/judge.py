@@ -10,6 +10,7 @@ from simulation.clock import now
 
 _USES = "WHOLE", "SHARED", "TWIN"
 _WRITTEN = 4.0  # from a discovery until the ledger surely has what it found
+_COPIED = 1.2  # from an answer until its copy is surely written
 _SILENCE = 15.0
 
 
@@ -50,6 +51,7 @@ class Owner:
         self.name, self._hardware = name, hardware
         self.grants, self.asked, self.opened = [], [], []
         self.may_start = True  # with what it was given, and no word to devplug
+        self.unrecorded = False  # devplug can learn its nodes, but not that it has them alone
 
     def ask(self):
         self.asked.append(now())
@@ -70,7 +72,8 @@ class Owner:
         self.opened = []
 
     def reach(self):
-        return [*self.opened, *self.resolved(self.grants if self.may_start else ())]
+        every = [*self.opened, *self.resolved(self.grants if self.may_start else ())]
+        return [one._replace(use="SHARED") for one in every] if self.unrecorded else every
 
     def resolved(self, grants):
         for grant in grants:
@@ -108,6 +111,7 @@ class Judge:
                 if process.alive and self._clash(access, other, asked):
                     world.fail("early release", f"{owner.name} is given {access.node} during it")
         owner.grants.append(grant)
+        owner.answered = now()
         if owner not in self.owners:
             self.owners.append(owner)
 
@@ -116,6 +120,12 @@ class Judge:
         if owner in self.owners:
             self.owners.remove(owner)
             self._world.note(f"{owner.name} has ended")
+
+    def crashed(self):
+        """Left out: a device that becomes shared, if a crash has lost the copy of its holder."""
+        for owner in self.owners if self._world.target == "kubelet" else ():
+            ledgerless = any(not grant.tokens for grant in owner.grants)
+            owner.unrecorded |= ledgerless and now() - owner.answered < _COPIED
 
     def discovered(self, plugin):
         self._discovered.add(plugin)

@@ -15,6 +15,7 @@ from devplug.wire import deviceplugin_pb2 as pb
 from devplug.wire import podresources_pb2 as list_pb
 from simulation.clock import now
 from simulation.judge import Grant, Owner
+from simulation.plugins import Tracked
 from simulation.sockets import Call, Failed, replace_grpc
 
 
@@ -155,8 +156,9 @@ class Kubelet:
         return answer
 
     def _list_by_another(self):
-        """Left out: one during an admission, if no cgroup can show whom the kubelet forgot."""
-        if self._world.kernel.cgroups_in_sight or not self._admission.locked():
+        """Left out: one during an admission, unless a ledger can show whom the kubelet forgot."""
+        ledgers = all(kind is Tracked for kind in self._world.kinds.values())
+        if ledgers or not self._admission.locked():
             self._reclaim()
 
     def _reclaim(self):

@@ -193,6 +193,7 @@ class World:
         self.note(f"{'power cut' if cut else 'crash'}: {where}")
         self.counts["power cuts" if cut else "crashes"] += 1
         self.daemon.kill()
+        self.judge.crashed()
         if cut:
             self.disk.lose_unsynced()
             self.kernel.cgroups.clear()

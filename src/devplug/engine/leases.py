@@ -81,13 +81,14 @@ class Leases:
                 leases.setdefault(record.lease, []).append(record)
         return list(leases.values())
 
-    def taken(self, resource: str) -> set[str]:
-        """An ID stays taken until its release has succeeded."""
+    def taken(self, resource: str, reused: Container[str] = ()) -> set[str]:
+        """An ID stays taken until its release has succeeded. Only a held one can be reused."""
         return {
             key
             for one in self._ledger.records()
             if one.allocation.resource == resource and one.state != "lapsed"
             for key in one.allocation.ids
+            if one.state != "held" or key not in reused
         }
 
     async def make(self, asks: Sequence[Ask], options: LeaseOptions) -> Lease:
@@ -241,8 +242,8 @@ class Leases:
             offers = [engine.offer(ask.resource, options.despite) for ask in asks]
         for ask, offer in zip(asks, offers, strict=True):
             offer.check(ask.ids)
-            taken = self.taken(ask.resource)
-            if held := [key for key in ask.ids if key in taken and key not in options.reused]:
+            taken = self.taken(ask.resource, options.reused)
+            if held := [key for key in ask.ids if key in taken]:
                 raise Unavailable(f"{ask.resource} {some(held)} is still held; see devplug status")
         records = self._drafts(asks, options)
         self._ledger.add(records)
