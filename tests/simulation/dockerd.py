@@ -41,7 +41,10 @@ class Dockerd:
 
     def enter(self, key, state):
         self.containers[key]["State"] = state
-        self._events.put_nowait({"Action": state})
+        if state == "running":
+            self.containers[key]["StartedAt"] = str(self._world.loop.now)
+        action = {"created": "create", "running": "start"}.get(state, "die")
+        self._events.put_nowait({"Action": action, "Actor": {"ID": key}})
 
     def remove(self, key):
         if gone := self.containers.pop(key, None):
@@ -59,6 +62,8 @@ class Dockerd:
             return 200, {"ID": "docker"}
         listed = [dict(one) for one in self.containers.values()]
         found = listed if key == "containers" else self.containers.get(key)
+        if isinstance(found, dict):
+            found = found | {"State": {"StartedAt": found.get("StartedAt", "")}}
         await asyncio.sleep(self._world.chance.choice([0.002, 0.002, 0.002, 0.3]))
         return (404 if found is None else 200), found
 
