@@ -330,7 +330,7 @@ def test_an_ended_pod_s_vnpu_makes_room_and_its_id_is_safe_to_reuse(node, npus, 
     assert visible(node.run("d", placed(CORES, "0-vir02"), {CORES: 2})) == ["100"]
     kubelet.delete(first)
     kubelet.delete(forced)
-    wait(lambda: node.daemon.inspect(lambda engine: len(engine.holdings())) == 1)
+    wait(lambda: node.daemon.inspect(lambda engine: len(engine.leases.records())) == 1)
     assert npus.vnpus() == {100: "0 vir02"}
 
 
@@ -402,11 +402,11 @@ def test_the_vendor_s_pods_are_adopted_with_their_vnpus(node, npus, kubelet, ser
     npus.fault(1, SEPARATE)
     node.start(**DYNAMIC)
     assert {*pods["a"].ids} < {*node.sick(CORES)}  # in the first list
-    wait(lambda: node.daemon.inspect(lambda e: [r for _, r in e.holdings() if r.allocation.memo]))
+    wait(lambda: node.daemon.inspect(lambda e: [r for r in e.holders() if r.allocation.memo]))
     for name, pod in pods.items():
         node.erase(name)
         kubelet.delete(pod)
-    wait(lambda: not node.daemon.inspect(lambda engine: engine.holdings()))
+    wait(lambda: not node.daemon.inspect(lambda engine: engine.leases.records()))
     assert npus.vnpus() == {117: "1 vir02"}
 
 

@@ -73,7 +73,8 @@ class Owner:
 
     def reach(self):
         every = [*self.opened, *self.resolved(self.grants if self.may_start else ())]
-        return [one._replace(use="SHARED") for one in every] if self.unrecorded else every
+        alone = "SHARED" if self.unrecorded else "WHOLE"
+        return [one._replace(use=alone) if one.use == "WHOLE" else one for one in every]
 
     def resolved(self, grants):
         for grant in grants:

@@ -51,13 +51,13 @@ def a_name_with_colons(world, inside=None):
 
 def usb_nodes(world):
     machine = world.with_made_up_sysfs()
-    for number, serial in enumerate(("OTHER", "MINE"), 2):
+    for number, serial in enumerate(("OTHER", world.tag), 2):
         nodes = [("tty", f"{world.tag}/tty{number}"), ("hidraw", f"{world.tag}/hidraw{number}")]
         machine.plug(
             f"1-{number}", "0403", "6001", number, serial, nodes=nodes, make=world.make_node
         )
     wishes = [{"subsystem": "tty", "mountPath": "/dev/modem"}, {"subsystem": "hidraw"}]
-    rule = {"vendor": "0403", "product": "6001", "serial": "MINE", "nodes": wishes}
+    rule = {"vendor": "0403", "product": "6001", "serial": world.tag, "nodes": wishes}
     owner = admit(world, {"usb": [rule]})
     assert owner.nodes() == {"/dev/modem": "tty3", world.path("hidraw3"): "hidraw3"}
 

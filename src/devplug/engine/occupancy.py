@@ -112,7 +112,7 @@ class Occupancy:
         live = [record for record in records if record.state != "lapsed"]
         for record in live:
             held = record.allocation
-            if why := record.trouble or record.moved:
+            if why := record.trouble or record.moved * (record.state == "held"):
                 devices = self._offered(record) if record.trouble else ()
                 keys = (*held.ids, *(key for one in devices for key in one.ids))
                 self._hold(held.resource, keys, Hold("stuck", why))

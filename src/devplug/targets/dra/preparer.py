@@ -54,7 +54,9 @@ class Preparer:
             try:
                 claim = await self._fetch(owner)
             except ApiError:  # a restarted kubelet asks again for claims that are in use
-                if not _is_whole(self.owners.held(owner.id)):
+                held = self.owners.held(owner.id)
+                # After an unprepare it is for a new pod, whose end could then not be seen.
+                if not _is_whole(held) or any(Notes.of(one).unprepared for one in held):
                     raise
             async with self._lock:
                 if claim and not self._stands(owner, claim):
