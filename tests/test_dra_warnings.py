@@ -31,7 +31,10 @@ def warnings(tmp_path, machine):
 @pytest.mark.parametrize(
     ("facts", "said"),
     [
-        ({"attributes": {"note": "é" * 33}, "healthy": False}, "'note': a value is 64 bytes"),
+        (
+            {"attributes": {"note": "é" * 33}, "healthy": False},
+            "'note': a value is text of up to 64 bytes",
+        ),
         ({"attributes": {"link-speed": 1}}, "'link-speed': a name is"),
         ({"attributes": {"port.example.com/id": 1}}, "'id': devplug sets it"),
         ({"attributes": FULL, "numa": 0}, "'a30': a device has 32 at most"),

@@ -132,7 +132,7 @@ def test_a_ledger_that_cannot_be_written_refuses_before_the_hook_runs(kubelet, s
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("newer", "has format 99"), ("damaged", "restore the file")]
+    ("fault", "message"), [("newer", "has format 99"), ("damaged", "move it away")]
 )
 def test_an_unreadable_ledger_is_left_alone_and_stops_only_its_plugins(
     kubelet, serve, tmp_path, fault, message

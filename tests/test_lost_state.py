@@ -77,7 +77,7 @@ def test_a_disk_that_hangs_does_not_silence_the_daemon(world, monkeypatch):
         write(store, rows, deleted)
 
     monkeypatch.setattr(Store, "write", slow)
-    owner.end()
+    threading.Thread(target=owner.end).start()  # an unprepare may wait for the same write
     try:
         assert hung.wait(15)
         assert [one["state"] for one in world.status()["allocations"]] == ["releasing"]
