@@ -2,6 +2,7 @@
 
 import asyncio
 
+from devplug import Refusal
 from devplug.wire import rpc
 from simulation.clock import Future
 
@@ -36,6 +37,7 @@ class Server:
         if not self.listens:
             raise Failed("no one listens")
         self._calls.add(task := self._process.spawn(self.methods[method](*arguments)))
+        task.add_done_callback(lambda _: task.cancelled() or _heard(task.exception()))
         try:
             await asyncio.wait([task, self._closed], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -58,6 +60,12 @@ class Server:
             await asyncio.wait(self._calls, timeout=grace)
         self.close()
         self.path.unlink(missing_ok=True)
+
+
+def _heard(error):
+    """A refusal is no crash, even if its caller has left."""
+    if error and not isinstance(error, Failed | Refusal):
+        raise error
 
 
 def replace_grpc(world, listening, call=None):

@@ -70,8 +70,7 @@ class LocalMachine:
             why = f"held by {held.owner or 'a new owner'} as {held.resource}"
             if copy.target != self._settings.target:
                 why += f" on the {copy.target} target"
-            renamed = record.plugin not in self._engine.ledger.plugins
-            if copy.target == self._settings.target and self._copies.is_own(copy) and renamed:
+            if self._is_own(copy) and record.plugin not in self._engine.ledger.plugins:
                 why += f", under the plugin name {record.plugin!r}"
                 why += "; serve it under that name until it has ended" * record.durable
             elif copy.target != "kubelet":
@@ -134,6 +133,8 @@ class LocalMachine:
     def _lasts(self, copy: Copy) -> bool:
         """A daemon that runs keeps its copies true. Without one, only a pod's end can be seen."""
         engine, resource = self._engine, copy.record.allocation.resource
+        if copy.record.durable and copy.record.plugin in engine.runners and self._is_own(copy):
+            return True  # its ledger is about to be opened
         ours = copy.target == self._settings.target == "kubelet" and resource in engine.resources
         if self._is_served(copy) and not ours:
             beside = copy.target == self._settings.target and resource not in engine.resources
@@ -142,6 +143,9 @@ class LocalMachine:
                 return False
             return True
         return copy.target != "kubelet" or self._pod_lives(copy)
+
+    def _is_own(self, copy: Copy) -> bool:
+        return copy.target == self._settings.target and self._copies.is_own(copy)
 
     def _is_served(self, copy: Copy) -> bool:
         return self._exclusion.is_offered(copy.record.allocation.resource, copy.target)

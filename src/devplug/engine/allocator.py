@@ -156,6 +156,8 @@ class Allocator:
         if record.durable and not (self._ledger.fault or self._ledger.is_written(record)):
             with contextlib.suppress(Refusal):
                 await self._ledger.sync()
+        if record not in self.due(retries=True):  # a holder has turned up meanwhile
+            return None
         try:
             await self._locked_call("release", record.allocation)
         except Refusal as error:

@@ -132,7 +132,7 @@ class Engine:
             resource: why
             for runner in self.runners.values()
             for resource, why in capacity.faults(runner)
-            if self.resources.get(resource, runner) is runner
+            if resource not in pools or self.resources[resource] is runner
         }
         self.services.problems.replace("CapacityLost", faults, "nothing")
         self._warn_of_sharing()

@@ -136,7 +136,9 @@ class Containers:
         ids = {key for one in host.get("DeviceRequests") or () for key in one["DeviceIDs"] or ()}
         pairs = (one.partition("=") for one in (found.get("Config") or {}).get("Env") or ())
         variables = {name: value for name, _, value in pairs if name.startswith("DEVPLUG_")}
-        started = (found.get("State") or {}).get("StartedAt", "")
+        started = (
+            state.get("StartedAt", "") if isinstance(state := found.get("State"), dict) else ""
+        )
         return Inspected(paths.union(mounted, *resolved), ids, variables, started)
 
 
