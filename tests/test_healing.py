@@ -63,7 +63,7 @@ def test_a_deleted_socket_is_made_again(kubelet, route):
     kubelet.serve(Plain("a"), registration=route)
     (path := client(kubelet).path).unlink()
     registered_again(kubelet, 2)
-    assert path.is_socket()
+    assert client(kubelet).path.is_socket()
 
 
 def test_a_kubelet_that_never_streams_is_asked_again(kubelet, serve, monkeypatch):

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import pytest
@@ -345,6 +346,7 @@ def test_processes_are_found_under_either_cgroup_driver(machine, layout):
     [
         ("kubelet/kubepods", "burstable/pod{uid}"),
         ("pids/kubelet/kubepods", "pod{uid}"),
+        ("nodes/first/kubepods", "pod{uid}"),
         (
             "kubelet.slice/kubelet-kubepods.slice",
             "kubelet-kubepods-besteffort.slice/kubelet-kubepods-besteffort-pod{unit}.slice",
@@ -352,10 +354,19 @@ def test_processes_are_found_under_either_cgroup_driver(machine, layout):
     ],
 )
 def test_processes_are_found_below_a_cgroup_root(machine, pods, pod):
+    for above in Path(pods).parents:
+        machine.add(f"/sys/fs/cgroup/{above}/cgroup.procs")
     machine.run_pod("", layout=pods)
-    assert not PodCgroup(machine.root, "1-2").in_sight()  # they may be another kubelet's
+    assert PodCgroup(machine.root, "1-2").in_sight()
+    machine.run_pod("", layout="kubepods")  # from before the setting
     machine.run_pod("1-2", layout=f"{pods}/{pod}")
     assert PodCgroup(machine.root, "1-2").has_processes()
+
+
+def test_the_cgroups_of_a_kubelet_in_a_container_are_not_this_nodes(machine):
+    machine.add("/sys/fs/cgroup/cgroup.procs", "/sys/fs/cgroup/docker/cgroup.procs")
+    machine.run_pod("", layout="docker/0123/kubepods")
+    assert not PodCgroup(machine.root, "1-2").in_sight()
 
 
 def forget(kubelet):

@@ -350,7 +350,7 @@ def test_a_vnpu_made_just_before_a_crash_is_destroyed(node, npus, kubelet, machi
     npus.set("hang-created", None)
     node.start(**DYNAMIC)
     wait(lambda: npus.vnpus() == {100: "0 vir02"})
-    assert not is_marked("a")
+    wait(lambda: not is_marked("a"))  # the release removes the mark last
 
 
 def test_a_silent_api_server_is_bounded_and_the_mark_is_undone(node, npus):

@@ -50,6 +50,8 @@ class Kubelet:
         world.kernel.cgroups_in_sight = world.chance.random() < 0.8
         replace_grpc(world, lambda server: None, self._answer)
         self._tasks, self._runs = [], 0
+        self._is_old = world.chance.random() < 0.3  # up to 1.31, it keeps the pod admitted last
+        self._last_admitted = None
         self._start(self._runs)
 
     def steps(self):
@@ -71,6 +73,7 @@ class Kubelet:
         pass
 
     def end_owners(self):
+        self._last_admitted = None  # as when any other pod is admitted
         for pod in list(self._active.values()):
             self._end(pod, 0)
 
@@ -83,7 +86,7 @@ class Kubelet:
 
     def _restart(self, rebooted=False):
         self._world.note("the kubelet stops")
-        self._up, self._runs = False, self._runs + 1
+        self._up, self._runs, self._last_admitted = False, self._runs + 1, None
         for task in self._tasks:
             task.cancel()
         self._entries = self._written
@@ -163,7 +166,7 @@ class Kubelet:
 
     def _reclaim(self):
         """Anyone's List does it too, and forgets the devices that are on their way to a pod."""
-        kept = [one for one in self._entries if one.pod in self._active]
+        kept = [one for one in self._entries if one.pod in (*self._active, self._last_admitted)]
         if self._up and now() >= self._knows_pods_at and len(kept) < len(self._entries):
             self._world.note("the kubelet reclaims devices")
             self._entries = kept
@@ -207,7 +210,7 @@ class Kubelet:
         }
         names = {"a", "b", "c", "d", "e", "f"} - {one.pod_name for one in self._active.values()}
         if names:  # they pass from pod to pod, as in a StatefulSet
-            uid = f"pod{next(self._numbers)}"
+            uid = f"pod-{next(self._numbers)}"
             pod = Pod(uid, chance.choice(sorted(names)), containers, self._world.hardware)
             self._world.note(f"{uid} ({pod.pod_name}) wants {containers}")
             self.owners[uid] = pod
@@ -236,6 +239,7 @@ class Kubelet:
             self._cgroups.setdefault(pod.uid, False)
 
     async def _admit(self, pod):
+        self._last_admitted = pod.uid if self._is_old else None
         self._reclaim()
         reusable = set()
         for container, limits in pod.containers.items():

@@ -17,6 +17,9 @@ class Call:
     def __init__(self, write=None):
         self.write = write
 
+    def invocation_metadata(self):
+        return ()
+
     async def abort(self, code, details):
         raise Failed(details)
 

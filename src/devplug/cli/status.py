@@ -13,6 +13,7 @@ import click
 
 from devplug.cli import daemon_socket, options, tables
 from devplug.daemon import defaults
+from devplug.kubelet import paths
 from devplug.model.errors import Refusal
 
 
@@ -23,7 +24,7 @@ from devplug.model.errors import Refusal
 @options.output
 def command(kubelet_dir: str | None, state_dir: str | None, socket: str, output: str) -> None:
     """Show the pools, health and owners of this machine's daemons. Exits 1 unless all are ready."""
-    plugin_dir = defaults.path("kubelet_dir", kubelet_dir) / "device-plugins"
+    plugin_dir = paths.plugin_dir(defaults.path("kubelet_dir", kubelet_dir))
     directories = defaults.status_dirs(plugin_dir, defaults.path("state_dir", state_dir))
     answers: list[Any] = []
     stuck: list[Refusal] = []

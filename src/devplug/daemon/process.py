@@ -137,7 +137,7 @@ def _target(engine: Engine, settings: Settings, give_up: Callable[[str], None]) 
     if settings.dra:
         from devplug.targets.dra.target import DraTarget
 
-        return DraTarget(engine, settings.dra, settings.kubelet.kubelet_dir)
+        return DraTarget(engine, settings.dra, settings.kubelet.registry)
     from devplug.targets.kubelet.target import KubeletTarget
 
     return KubeletTarget(engine, settings.kubelet, give_up)

@@ -204,6 +204,8 @@ class Leases:
                 async with allocator.hook_lock:
                     await allocator.release_all_due()
         attempt.check()
+        for ask, allocator in zip(asks, allocators, strict=True):
+            self._check_plugin(ask.resource, allocator)
         lease = attempt.records = self._reserve(asks, options)
         attempt.changes = self._engine.changes
         durable = any(map(_is_durable, lease))
@@ -257,13 +259,16 @@ class Leases:
         held = record.allocation
         offer = self._engine.offer(held.resource)
         try:
-            if self._engine.runner(held.resource).allocator is not allocator or allocator.blocked:
-                raise Unavailable(allocator.blocked or f"{held.resource} has changed its plugin")
+            self._check_plugin(held.resource, allocator)
             offer.devices(held.ids)
             if any(one.kind == "busy" for one in map(offer.by_id.get, held.ids) if one):
                 offer._replace(holds=()).check(held.ids)
         except Unavailable as error:
             raise Refusal(str(error)) if attempt.begun else error from None
+
+    def _check_plugin(self, resource: str, allocator: Allocator) -> None:
+        if self._engine.runner(resource).allocator is not allocator or allocator.blocked:
+            raise Unavailable(allocator.blocked or f"{resource} has changed its plugin")
 
     def _drafts(self, asks: Sequence[Ask], options: LeaseOptions) -> list[Record]:
         engine, records = self._engine, list[Record]()

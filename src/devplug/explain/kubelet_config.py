@@ -2,14 +2,13 @@
 
 import os
 import re
-import socket
 import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from devplug.config.document import decode, read_bytes
+from devplug.kubelet.process import listener
 from devplug.linux import sysfs
-from devplug.linux.sockets import peer
 from devplug.model.errors import BadInput
 
 _FLAGS = {
@@ -51,24 +50,8 @@ def find(root: Path, kubelet_dir: Path, given: Path | None) -> KubeletConfig:
 
 
 def _process(root: Path, kubelet_dir: Path) -> tuple[Path | None, dict[str, str]]:
-    """Whoever listens on the kubelet's socket: any pod can name a process "kubelet"."""
-    try:
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(5)
-            connection.connect(os.fspath(kubelet_dir / "pod-resources/kubelet.sock"))
-            pid, uid = peer(connection)
-        process = root / "proc" / str(pid)
-        words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
-    except OSError:
-        return None, {}
-    if uid not in (0, os.geteuid()) or sysfs.read(process / "comm") != "kubelet":
-        return None, {}
-    flags = {}
-    for word, following in zip(words, [*words[1:], ""], strict=True):
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            flags[name.replace("_", "-")] = value if equals else following
-    return process, flags
+    process, flags = listener(kubelet_dir / "pod-resources/kubelet.sock", root)
+    return (process, flags) if process and sysfs.read(process / "comm") == "kubelet" else (None, {})
 
 
 def _as_seen_by(process: Path, path: str) -> Path:

@@ -14,7 +14,8 @@ import grpc
 from devplug.explain import kubelet_config
 from devplug.explain.node_file import Description
 from devplug.kubelet import checkpoint
-from devplug.kubelet.paths import CHECKPOINT
+from devplug.kubelet.paths import CHECKPOINT, plugin_dir
+from devplug.kubelet.process import running_root
 from devplug.linux import numa, sysfs
 from devplug.linux.cgroups import PodCgroup
 from devplug.model.errors import BadInput
@@ -29,7 +30,7 @@ class LiveNode:
     """The devices of `own_uids`, the pods that are asked about, count as free."""
 
     def __init__(self, root: Path, kubelet_dir: Path, own_uids: set[str]) -> None:
-        self._root, self._dir, self._own = root, kubelet_dir, own_uids
+        self._root, self._dir, self._own = root, running_root(kubelet_dir), own_uids
         self._notes: dict[str, None] = {}
         logs = (name.split("_") for name in sysfs.names(root / "var/log/pods"))
         self._names = {parts[2]: f"{parts[0]}/{parts[1]}" for parts in logs if len(parts) == 3}
@@ -99,7 +100,7 @@ class LiveNode:
                 own.update(node.id for node in listed.topology.nodes)
         healthy = {(resource, key) for resource, keys in nodes.items() for key in keys}
         owners: dict[tuple[str, str], str] = {}
-        if (stored := checkpoint.load(path := self._dir / "device-plugins" / CHECKPOINT)) is None:
+        if (stored := checkpoint.load(path := plugin_dir(self._dir) / CHECKPOINT)) is None:
             self._note(f"{path} cannot be read, so every device counts as free.")
         else:
             for resource in stored.RegisteredDevices or ():

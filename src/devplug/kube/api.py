@@ -1,18 +1,24 @@
 """Objects as plain JSON values, and failures as one error that names the cure."""
 
 import contextlib
-import functools
+import json
 import logging
 import os
+import random
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
+from urllib.parse import quote
 
 from devplug.model.errors import BadInput, Refusal, missing_extra
 
 Object = dict[str, Any]
 
-_WATCH_SECONDS = 300
+_WATCH_SECONDS, _TIMEOUT, _LONGEST_WAIT = 40, 10, 60
+_METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}
+_MANAGER = {"fieldManager": "devplug"}
+_THROTTLED = "and has asked devplug to wait"
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,13 @@ class Kind:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "plural", self.plural or f"{self.name.lower()}s")
+
+    def __str__(self) -> str:
+        return f"{self.plural}.{self.group}".rstrip(".")
+
+    @property
+    def api_version(self) -> str:
+        return f"{self.group}/{self.version}".lstrip("/")
 
 
 POD, NODE, CONFIG_MAP = Kind("", "Pod", True), Kind("", "Node", False), Kind("", "ConfigMap", True)
@@ -55,96 +68,145 @@ class Api:
 
     def __init__(self) -> None:
         try:
-            from lightkube import AsyncClient, KubeConfig
+            import ssl
+
+            import httpx2
+            from lightkube import KubeConfig
+            from lightkube.config.client_adapter import ConnectionParams
         except ImportError:
             raise missing_extra("reaching the API server", "kubernetes") from None
         logging.getLogger("httpx2").setLevel(logging.WARNING)  # it logs every request
         path = os.environ.get("KUBECONFIG")
         try:
-            config = KubeConfig.from_file(path) if path else KubeConfig.from_service_account()
-            self._client: Any = AsyncClient(config, field_manager="devplug")
+            config: Any = KubeConfig.from_file(path) if path else KubeConfig.from_service_account()
+            options = ConnectionParams().httpx_params(context := config.get())
         except Exception as error:  # lightkube checks little, so a bad file raises anything
             raise BadInput(
                 f"no credentials for the API server in {path or 'this pod'} ({error!r:.300}); "
                 "give the pod a service account, or KUBECONFIG one kubeconfig file"
             ) from None
+        # Python 3.13 demands extensions that the CAs of MicroK8s and older EKS clusters lack.
+        # The chain and the name are still verified, as client-go does it.
+        options["verify"].verify_flags &= ~ssl.VERIFY_X509_STRICT
+        self._client, self._namespace = httpx2.AsyncClient(**options), context.namespace
+        self._throttled_until = 0.0
 
     async def close(self) -> None:
-        await self._client.close()
+        await self._client.aclose()
 
     async def get(self, kind: Kind, name: str, namespace: str | None = None) -> Object:
-        with _explained("get", kind):
-            return dict(await self._client.get(_resource(kind), name, namespace=namespace))
+        return await self._ask("get", kind, name, namespace)
 
     async def list(
         self, kind: Kind, fields: Mapping[str, str], namespace: str | None = None
     ) -> tuple[list[Object], str]:
         """The objects, and the version to watch from. The namespace "*" is all of them."""
+        listing = await self._ask("list", kind, "", namespace, params=_selector(fields))
         with _explained("list", kind):
-            listing = self._client.list(_resource(kind), namespace=namespace, fields=fields)
-            return [dict(one) async for one in listing], listing.resourceVersion
+            return listing["items"] or [], listing["metadata"]["resourceVersion"]
 
     async def watch(
         self, kind: Kind, fields: Mapping[str, str], namespace: str | None, version: str
     ) -> AsyncIterator[tuple[str, Object]]:
-        events = self._client.watch(
-            _resource(kind),
-            namespace=namespace,
-            fields=fields,
-            resource_version=version,
-            server_timeout=_WATCH_SECONDS,
-        )
-        with _explained("watch", kind):
-            async with contextlib.aclosing(events):
-                async for what, changed in events:
-                    yield what, dict(changed)
+        """Ends if the server hangs up early, so that the caller can back off."""
+        query = _selector(fields) | {"watch": "true", "allowWatchBookmarks": "true"}
+        while True:
+            # A server that does not end the watch on time has died in silence.
+            began, seconds = time.monotonic(), round(_WATCH_SECONDS * random.uniform(1, 1.5))
+            query |= {"resourceVersion": version, "timeoutSeconds": str(seconds)}
+            timeout = _TIMEOUT, seconds + _TIMEOUT, _TIMEOUT, _TIMEOUT
+            async with self._send(
+                "watch", kind, "", namespace, params=query, timeout=timeout
+            ) as it:
+                async for line in it.aiter_lines():
+                    what, changed = _event(json.loads(line), kind)
+                    version = changed["metadata"]["resourceVersion"]
+                    if what != "BOOKMARK":
+                        yield what, changed
+            if time.monotonic() - began < seconds / 2:
+                return
 
     async def put(self, kind: Kind, body: Object) -> Object:
         """Replace the version that `body` names, or create the object if it names none."""
-        exists = bool(body["metadata"].get("resourceVersion"))
-        send = self._client.replace if exists else self._client.create
-        with _explained("update" if exists else "create", kind):
-            return dict(await send(_resource(kind)(body)))
+        metadata = body["metadata"]
+        exists, namespace = metadata.get("resourceVersion"), metadata.get("namespace")
+        verb, name = ("update", metadata["name"]) if exists else ("create", "")
+        body = {"apiVersion": kind.api_version, "kind": kind.name} | body
+        return await self._ask(verb, kind, name, namespace, json=body, params=_MANAGER)
 
     async def patch(
         self, kind: Kind, name: str, metadata: Object, namespace: str | None = None
     ) -> Object:
         """Merge into the metadata. A `uid` or `resourceVersion` there is a precondition."""
-        with _explained("patch", kind):
-            body = {"metadata": metadata}
-            return dict(await self._client.patch(_resource(kind), name, body, namespace=namespace))
+        body, merge = {"metadata": metadata}, "application/strategic-merge-patch+json"
+        options = {"json": body, "params": _MANAGER, "headers": {"Content-Type": merge}}
+        return await self._ask("patch", kind, name, namespace, **options)
 
     async def delete(self, kind: Kind, name: str) -> None:
         try:
-            with _explained("delete", kind):
-                await self._client.delete(_resource(kind), name)
+            await self._ask("delete", kind, name, None)
         except ApiError as error:
             if error.code != 404:
                 raise
 
+    async def _ask(
+        self, verb: str, kind: Kind, name: str, namespace: str | None, **options: Any
+    ) -> Object:
+        async with self._send(verb, kind, name, namespace, **options) as answer:
+            return dict(json.loads(await answer.aread()))
 
-@functools.cache
-def _resource(kind: Kind) -> Any:
-    """Not lightkube's typed models, which cost memory and drop the fields that they lack."""
-    from lightkube import generic_resource as generic
+    @contextlib.asynccontextmanager
+    async def _send(
+        self, verb: str, kind: Kind, name: str, namespace: str | None, **options: Any
+    ) -> AsyncIterator[Any]:
+        if time.monotonic() < self._throttled_until:
+            raise _failure(verb, kind, 429, _THROTTLED)
+        parts = ["apis" if kind.group else "api", kind.api_version]
+        if kind.namespaced and namespace != "*":
+            parts += "namespaces", quote(namespace or self._namespace, safe="")
+        path = "/".join(filter(None, (*parts, kind.plural, quote(name, safe=""))))
+        with _explained(verb, kind):
+            async with self._client.stream(_METHODS.get(verb, "GET"), path, **options) as answer:
+                if answer.is_success:
+                    yield answer
+                    return
+                said = (await answer.aread()).decode(errors="replace")
+        if answer.status_code == 429:
+            wait = answer.headers.get("Retry-After", "")
+            seconds = min(int(wait) if wait.isdecimal() else 1, _LONGEST_WAIT)
+            self._throttled_until = time.monotonic() + seconds
+            raise _failure(verb, kind, 429, _THROTTLED)
+        with contextlib.suppress(ValueError, LookupError, TypeError):  # a proxy's own page
+            said = json.loads(said)["message"]
+        raise _failure(verb, kind, answer.status_code, said)
 
-    base = generic.GenericNamespacedResource if kind.namespaced else generic.GenericGlobalResource
-    info = generic.create_api_info(kind.group, kind.version, kind.name, kind.plural)
-    return type(kind.name, (base,), {"_api_info": info})
+
+def _selector(fields: Mapping[str, str]) -> dict[str, str]:
+    pairs = ",".join(f"{field}={value}" for field, value in fields.items())
+    return {"fieldSelector": pairs} if pairs else {}
+
+
+def _event(event: Object, kind: Kind) -> tuple[str, Object]:
+    if event["type"] == "ERROR":
+        status = event["object"]
+        raise _failure("watch", kind, status.get("code", 0), status.get("message", ""))
+    return event["type"], event["object"]
+
+
+def _failure(verb: str, kind: Kind, code: int, said: str) -> ApiError:
+    if code == 403:
+        return ApiError(f"no right to {verb} {kind}; grant it in a role ({said:.500})", code)
+    return ApiError(f"cannot {verb} {kind}: the API server answers {code}, {said:.500}", code)
 
 
 @contextlib.contextmanager
 def _explained(verb: str, kind: Kind) -> Iterator[None]:
-    import lightkube
-
-    what = f"{verb} {kind.plural}.{kind.group}".rstrip(".")
     try:
         yield
-    except lightkube.ApiError as error:
-        code, said = error.status.code or 0, f"{error.status.message!s:.500}"
-        if code == 403:
-            raise ApiError(f"no right to {what}; grant it in a role ({said})", code) from None
-        raise ApiError(f"cannot {what}: the API server answers {code}, {said}", code) from None
+    except ApiError:
+        raise
     except Exception as error:  # of the network, TLS, a token file or a proxy's own pages
         why = f"{type(error).__name__}: {error}".removesuffix(": ")
-        raise ApiError(f"cannot {what}: no answer from the API server ({why:.300})") from None
+        raise ApiError(
+            f"cannot {verb} {kind}: no answer from the API server ({why:.300})"
+        ) from None

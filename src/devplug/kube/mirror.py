@@ -12,7 +12,7 @@ from devplug.kube.api import Api, ApiError, Kind, Object
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 15.0
-_RELIST = 900.0  # a connection that died in silence would otherwise be waited on for ever
+_RELIST = 900.0  # mends whatever a watch has missed, as when etcd is restored
 _STABLE, _POLL = 30.0, 10.0
 
 
@@ -39,6 +39,7 @@ class Mirror(Generic[T]):
         self._parse, self._on_change = parse, on_change
         self._versions: dict[str, int] = {}
         self._seen = 0  # everything up to this version is in `items`
+        self._round: asyncio.Timeout | None = None
 
     async def run(self) -> None:
         pause = _FIRST_PAUSE
@@ -46,16 +47,23 @@ class Mirror(Generic[T]):
             began = time.monotonic()
             try:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_RELIST * random.uniform(1, 1.5)):
+                    async with asyncio.timeout(_RELIST * random.uniform(1, 1.5)) as self._round:
                         await self._follow_or_poll()
             except ApiError as error:
                 if error.code != 410:  # an expired watch needs only a new list
                     self.error = error
                     self._on_change()
+            finally:
+                self._round = None
             if time.monotonic() - began > _STABLE:
                 pause = _FIRST_PAUSE
             await asyncio.sleep(pause * random.uniform(0.5, 1))  # not every node at once
             pause = min(pause * 2, _LONGEST_PAUSE)
+
+    def restart(self) -> None:
+        """List and watch anew, when a change is expected that a dead watch would miss."""
+        if self._round and not self._round.expired():
+            self._round.reschedule(0)
 
     async def relist(self) -> str:
         objects, version = await self._api.list(*self._query)

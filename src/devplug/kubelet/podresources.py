@@ -7,7 +7,7 @@ recorded. A device on its way through Allocate drops out of that set, and goes t
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +32,11 @@ class Listing(NamedTuple):
 
 class PodResources:
     def __init__(
-        self, socket: Path, checkpoint: Checkpoint, timeouts: Timeouts, problems: Problems
+        self,
+        socket: Callable[[], Path],
+        checkpoint: Checkpoint,
+        timeouts: Timeouts,
+        problems: Problems,
     ) -> None:
         self._socket, self._checkpoint, self._timeouts = socket, checkpoint, timeouts
         self._problems = problems
@@ -60,9 +64,12 @@ class PodResources:
     def answered(self, resource: str, ids: Iterable[str]) -> None:
         self._answers[resource] = frozenset(ids), time.monotonic()
 
+    def is_admitting(self) -> bool:
+        return bool(self._in_flight) or time.monotonic() - self._last_call < self._timeouts.quiet
+
     def safe(self) -> bool:
         timeouts, now = self._timeouts, time.monotonic()
-        if self._in_flight or now - self._last_call < timeouts.quiet:
+        if self.is_admitting():
             return False
         recorded = {(entry.resource, entry.ids) for entry in self._checkpoint.read() or ()}
         return all(
@@ -86,20 +93,21 @@ class PodResources:
         """None if the kubelet does not answer. Check `safe` first, with no await in between."""
         from devplug.wire import podresources_pb2 as pb
 
-        path = self._socket
+        path = self._socket()
         service = pb.DESCRIPTOR.services_by_name["PodResourcesLister"]
         try:
             answer = await rpc.call(path, service, "List", pb.ListPodResourcesRequest(), 5)
         except grpc.aio.AioRpcError as error:
             self._problems.report(
                 "PodsUnlisted",
-                str(path),
+                "kubelet",
                 f"cannot list pods at {path} ({error.code().name}), so releases wait; if the "
-                "kubelet runs, mount that directory into devplug's pod",
+                "kubelet runs, mount that directory into devplug's pod, or give its root as "
+                "--kubelet-dir",
                 "nothing",
             )
             return None
-        self._problems.clear("PodsUnlisted", str(path))
+        self._problems.clear("PodsUnlisted", "kubelet")
         listing = Listing(set(), {})
         for pod in answer.pod_resources:
             name = PodName(pod.namespace, pod.name)

@@ -1,63 +1,74 @@
 """Whether a pod still has processes, which the kubelet's APIs do not tell."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 _TIERS = "burstable", "besteffort"
+_MAX_DEPTH = 2  # of a kubelet's cgroupRoot; kind's is /kubelet
+_FOREIGN = re.compile(r"kubepods|\.scope$|\.service$|^(docker|lxc)")
 
 
 class PodCgroup:
     def __init__(self, root: Path, uid: str) -> None:
-        hierarchies = root / "sys/fs/cgroup", root / "sys/fs/cgroup/pids"  # cgroup v2 and v1
-        self._usual = [one / name for one in hierarchies for name in ("kubepods", "kubepods.slice")]
-        roots = list(self._usual)
-        if not self.in_sight():
-            roots += (pods for one in hierarchies for pods in _nested_roots(one))
-        self._counters = [place / "pids.current" for pods in roots for place in _places(pods, uid)]
+        self._top, self._uid = f"{root}/sys/fs/cgroup", uid
+        self._counter = ""  # once it has been found
 
     def in_sight(self) -> bool:
-        """Whether the pod's absence means anything. Nested cgroups may be another kubelet's."""
-        return any(map(os.path.isdir, self._usual))
+        """Whether the pod's absence means anything."""
+        return any(_roots(self._top))
 
     def exists(self) -> bool:
         """The kubelet makes it right after the pod's admission."""
-        return any(counter.exists() for counter in self._counters)
+        if self._counter:
+            return os.path.exists(self._counter)
+        places = (place for pods in _roots(self._top) for place in _places(pods, self._uid))
+        self._counter = next(filter(os.path.exists, (f"{one}/pids.current" for one in places)), "")
+        return bool(self._counter)
 
     def has_processes(self) -> bool:
         """False also where the host's cgroups are out of sight, so False alone proves nothing."""
-        for counter in self._counters:
-            try:
-                processes = int(counter.read_bytes())
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except (OSError, ValueError):  # in doubt, a pod that was seen is still there
-                return len(self._counters) == 1
-            self._counters = [counter]
-            return processes > 0
-        return False
+        try:
+            return self.exists() and int(Path(self._counter).read_bytes()) > 0
+        except FileNotFoundError:
+            return False
+        except (OSError, ValueError):  # in doubt, it is still there
+            return True
 
 
-def _places(pods: Path, uid: str) -> Iterator[Path]:
-    if pods.suffix == ".slice":  # the systemd driver
-        unit = f"pod{uid.replace('-', '_')}.slice"
-        yield pods / f"{pods.stem}-{unit}"
-        for tier in _TIERS:
-            yield pods / f"{pods.stem}-{tier}.slice" / f"{pods.stem}-{tier}-{unit}"
+def _places(pods: str, uid: str) -> Iterator[str]:
+    if pods.endswith(".slice"):  # the systemd driver
+        stem, unit = _stem(pods), f"pod{uid.replace('-', '_')}.slice"
+        yield f"{pods}/{stem}-{unit}"
+        yield from (f"{pods}/{stem}-{tier}.slice/{stem}-{tier}-{unit}" for tier in _TIERS)
     else:
-        yield from (pods / tier / f"pod{uid}" for tier in ("", *_TIERS))
+        yield from (f"{pods}/{tier}/pod{uid}" for tier in (".", *_TIERS))
 
 
-def _nested_roots(hierarchy: Path) -> list[Path]:
-    """Those of kubelets with a cgroupRoot, as in kind."""
+def _roots(top: str) -> Iterator[str]:
+    """Each `kubepods`, the usual ones first. An earlier setting may have left an empty one."""
+    level = [top, f"{top}/pids"]  # cgroup v2 and v1
+    for depth in range(_MAX_DEPTH + 1):
+        for group in level:
+            prefix = f"{_stem(group)}-" if depth else ""
+            yield from filter(
+                os.path.isdir, (f"{group}/kubepods", f"{group}/{prefix}kubepods.slice")
+            )
+        if depth < _MAX_DEPTH:
+            level = [child for group in level for child in _children(group)]
+
+
+def _children(group: str) -> list[str]:
+    """Not what holds pods, or a container or service, whose cgroups may be another kubelet's."""
+    if not os.path.exists(f"{group}/cgroup.procs"):  # the directory of v1's hierarchies
+        return []
     try:
-        with os.scandir(hierarchy) as entries:  # most are files, and it tells so without a stat
-            groups = [Path(one) for one in entries if one.is_dir()]
+        with os.scandir(group) as entries:  # most are files, and it tells so without a stat
+            return [one.path for one in entries if one.is_dir() and not _FOREIGN.search(one.name)]
     except OSError:
         return []
-    return [
-        pods
-        for group in groups
-        for pods in (group / "kubepods", group / f"{group.stem}-kubepods.slice")
-        if os.path.exists(pods / "pids.current")
-    ]
+
+
+def _stem(group: str) -> str:
+    return os.path.basename(group).removesuffix(".slice")

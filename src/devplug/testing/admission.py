@@ -41,6 +41,7 @@ def allocate(manager: Manager, pod: Pod, machine: topology.Node) -> None:
     askers = [topology.Container(one.name, one.limits, kind=one.kind) for one in pod.containers]
     wanted = {resource for container in pod.containers for resource in container.limits}
     with manager.lock:
+        manager.last_admitted = pod.uid
         manager.reclaim()
         node = dataclasses.replace(machine, resources={one: _units(manager, one) for one in wanted})
         hint = f"; registered are: {sorted(manager.clients)}" * bool(
@@ -93,6 +94,8 @@ def _allocate(manager: Manager, resource: str, ids: list[str]) -> pb.ContainerAl
         raise
     if not answer.container_responses:
         raise Rejected("Allocate answered for no container")
+    if not manager.generation.takes_cdi_names:
+        answer.container_responses[0].ClearField("cdi_devices")
     return answer.container_responses[0]
 
 

@@ -17,9 +17,10 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["DevicePlugin"]
 
 
 class Client:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, user_agent: str = "") -> None:
         self.path = path
-        self._channel = grpc.insecure_channel(rpc.address(path), rpc.CHANNEL_OPTIONS)
+        options = (*rpc.CHANNEL_OPTIONS, ("grpc.primary_user_agent", user_agent))
+        self._channel = grpc.insecure_channel(rpc.address(path), options)
         try:
             self.options = self.call("GetDevicePluginOptions", pb.Empty(), timeout=10)
         except grpc.RpcError:

@@ -15,6 +15,7 @@ from devplug.kubelet.paths import CHECKPOINT
 from devplug.plugin import Plugin
 from devplug.testing import admission, waiting
 from devplug.testing.embedded import EmbeddedDaemon, hasten
+from devplug.testing.generations import Generation
 from devplug.testing.manager import Manager
 from devplug.testing.pods import Container, Listed, Pod, Rejected, check_limits
 from devplug.testing.servers import Servers
@@ -25,15 +26,17 @@ class Kubelet:
     """A kubelet's device handling, in a scratch directory. Use it as a context manager.
 
     `dir` is its root: give it as --kubelet-dir to a daemon that runs as a process.
+    It has the habits of the Kubernetes `version`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, version: str = "1.34") -> None:
+        generation = Generation.of(version)
         # Not pytest's tmp_path, which is often too long for a socket.
         self._scratch = tempfile.TemporaryDirectory(prefix="kubelet-", ignore_cleanup_errors=True)
         self.dir = Path(self._scratch.name)
         for name in ("device-plugins", "plugins_registry", "pod-resources"):
             (self.dir / name).mkdir()
-        self._manager = Manager(self.dir / "device-plugins" / CHECKPOINT)
+        self._manager = Manager(self.dir / "device-plugins" / CHECKPOINT, generation)
         self._servers: Servers | None = None
         self._daemons: list[EmbeddedDaemon] = []
         self._admitting = threading.Lock()
@@ -124,6 +127,13 @@ class Kubelet:
         """As on a node, the plugin is not told: `release` follows when devplug finds out."""
         with self._manager.lock:
             self._manager.pods.pop(pod.uid, None)
+            self._manager.finished.pop(pod.uid, None)
+
+    def finish(self, pod: Pod) -> None:
+        """Its containers exit for good, as a job's do. The pod is not deleted."""
+        with self._manager.lock:
+            self.delete(pod)
+            self._manager.finished[pod.uid] = pod
 
     def stop(self) -> None:
         """End the kubelet. Its pods keep running."""
@@ -133,6 +143,8 @@ class Kubelet:
 
     def start(self) -> None:
         """Start the kubelet, which first deletes every socket in device-plugins/."""
+        if not self._servers:
+            self._manager.last_admitted = ""
         self._servers = self._servers or Servers(self.dir, self._manager)
 
     def restart(self, wait: float = 10.0) -> list[Pod]:

@@ -1,7 +1,7 @@
 """The kubelet's device manager, with the faults that a plugin has to survive.
 
-As in the real one: a stream's end drops whichever client now has that resource; devices of
-finished pods are reclaimed lazily; and reclaiming forgets devices that are being allocated.
+As in 1.34: a stream's end drops whichever client now has that resource; devices of finished
+pods are reclaimed lazily; and reclaiming forgets devices that are being allocated.
 """
 
 import base64
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from devplug.testing.client import Client
+from devplug.testing.generations import Generation
 from devplug.testing.pods import Listed, Pod
 
 
@@ -24,18 +25,21 @@ class Grant(NamedTuple):
 
 
 class Manager:
-    def __init__(self, checkpoint: Path) -> None:
+    def __init__(self, checkpoint: Path, generation: Generation) -> None:
+        self.generation = generation
         self.lock = threading.RLock()
         self.clients: dict[str, Client] = {}
         self.devices: dict[str, dict[str, Listed]] = {}
         self.pods: dict[str, Pod] = {}  # the active ones
+        self.finished: dict[str, Pod] = {}  # but not deleted
+        self.last_admitted = ""
         self.pods_known = True  # False until a restarted kubelet has heard from the API server
         self.grants: list[Grant] = []
         self.in_use: defaultdict[str, set[str]] = defaultdict(set)
         self.registrations: Counter[str] = Counter()
         self.lists: Counter[str] = Counter()
         self._checkpoint = checkpoint
-        self._connected: set[Client] = set()
+        self._connected: dict[Client, str] = {}  # with its resource, oldest first
 
     def connect(self, resource: str, client: Client) -> None:
         def listed(devices: dict[str, Listed]) -> None:
@@ -48,22 +52,29 @@ class Manager:
         def ended() -> None:
             with self.lock:
                 if client in self._connected:
-                    self._connected.remove(client)
-                    self.disconnect(resource)
+                    self.disconnect(resource, client.path)
+                    self._connected.pop(client, None)
             client.close()
 
         with self.lock:
-            self.clients[resource] = client
-            self._connected.add(client)
+            if self.generation.keys_by_socket and self._at(resource, client.path):
+                client.close()
+                raise ValueError(f"device plugin already connected: {client.path}")
+            self.clients[resource], self._connected[client] = client, resource
             self.registrations[resource] += 1
         client.watch(listed, ended)
 
-    def disconnect(self, resource: str) -> None:
+    def disconnect(self, resource: str, path: Path | None = None) -> None:
         with self.lock:
-            if client := self.clients.pop(resource, None):
-                self._connected.discard(client)
+            by_socket = self.generation.keys_by_socket
+            current = self.clients.pop(resource, None)
+            if client := self._at(resource, path) if by_socket and path else current:
+                self._connected.pop(client, None)
                 client.close()
-            if resource in self.devices:
+            others = [one for one, served in self._connected.items() if served == resource]
+            if by_socket and others:
+                self.clients[resource] = others[-1]
+            elif resource in self.devices:
                 listed = self.devices[resource].items()
                 self.devices[resource] = {key: Listed(False, one.numa) for key, one in listed}
 
@@ -71,14 +82,15 @@ class Manager:
         with self.lock:
             for client in self._connected:
                 client.close()
-            self._connected, self.clients, self.devices = set(), {}, {}
+            self._connected, self.clients, self.devices = {}, {}, {}
 
     def healthy(self, resource: str) -> set[str]:
         return {key for key, one in self.devices.get(resource, {}).items() if one.healthy}
 
     def reclaim(self) -> None:
         with self.lock:
-            active = [grant for grant in self.grants if grant.pod in self.pods]
+            kept = {*self.pods, self.last_admitted * self.generation.keeps_last_admitted}
+            active = [grant for grant in self.grants if grant.pod in kept]
             if self.pods_known and active != self.grants:
                 self.grants = active
                 self.recount()
@@ -106,6 +118,10 @@ class Manager:
             staged = self._checkpoint.with_name(".checkpoint")
             staged.write_text(json.dumps({"Data": data, "Checksum": 0}))
             staged.replace(self._checkpoint)
+
+    def _at(self, resource: str, path: Path) -> Client | None:
+        pairs = self._connected.items()
+        return next((one for one, served in pairs if (served, one.path) == (resource, path)), None)
 
     def _by_node(self, grant: Grant) -> dict[int, list[str]]:
         found: dict[int, list[str]] = {}

@@ -70,8 +70,9 @@ class Servers:
         """The reason for a refusal, or nothing."""
         if VERSION not in versions:
             return f"only version {VERSION} is supported"
+        agent = self._manager.generation.user_agent
         try:
-            self._manager.connect(check_resource(resource), Client(path))
+            self._manager.connect(check_resource(resource), Client(path, agent))
         except ValueError as error:
             return str(error)
         except grpc.RpcError as error:
@@ -84,7 +85,7 @@ class Servers:
             for path, (version, resource) in list(known.items()):
                 if identity(path) != version:
                     del known[path]
-                    self._manager.disconnect(resource)
+                    self._manager.disconnect(resource, path)
             for path in (self._directory / "plugins_registry").rglob("[!.]*"):
                 if path not in known and path.is_socket():
                     with contextlib.suppress(grpc.RpcError):  # tried again in the next round
@@ -127,7 +128,11 @@ class Servers:
 
     def _pods(self) -> list[Pod]:
         with self._manager.lock:
-            return list(self._manager.pods.values()) if self._manager.pods_known else []
+            manager = self._manager
+            finished = manager.finished if manager.generation.lists_finished_pods else {}
+            pods = (manager.pods | finished).values() if manager.pods_known else ()
+            with_devices = {grant.pod for grant in manager.grants}
+            return [pod if pod.uid in with_devices else Pod(pod.name, pod.uid, []) for pod in pods]
 
 
 def _describe(pod: Pod) -> pods_pb.PodResources:

@@ -29,11 +29,12 @@ class Endpoint:
         preparer: Preparer,
         directory: Path,
         services: Services,
-        changed: Callable[[], None],
+        accepted: Callable[[bool], None],
     ) -> None:
+        """`accepted` is told whether a kubelet had this socket before."""
         self.registered = False
         self.driver, self.preparer, self._directory = preparer.driver, preparer, directory
-        self._services, self._changed = services, changed
+        self._services, self._on_accepted = services, accepted
 
     async def run(self) -> None:
         wake = asyncio.Event()
@@ -107,11 +108,11 @@ class Endpoint:
         return response
 
     def _accepted(self) -> None:
-        self.registered = True
+        again, self.registered = self.registered, True
         self._services.problems.clear("NotRegistered", self.driver)
         self._services.metrics.registrations[self.preparer.resource,] += 1
         log.info("registered %s as %s", self.preparer.resource, self.driver)
-        self._changed()
+        self._on_accepted(again)
 
     def _check_found(self) -> None:
         if not self.registered:

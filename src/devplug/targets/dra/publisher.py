@@ -16,6 +16,10 @@ from devplug.targets.dra.slices import Entry, layout
 
 SLICE = Kind("resource.k8s.io", "ResourceSlice", False)
 
+_NO_DRA = (
+    "this cluster has no DRA (resource.k8s.io/v1), which needs Kubernetes 1.34 or later; "
+    "use --target kubelet"
+)
 _PAUSE = 0.1  # after writing, so that a flapping device or a rival cannot flood the API server
 
 
@@ -62,7 +66,9 @@ class Publisher:
                 except ApiError as error:
                     errors.append(error)
             grave = (f"{one}; retrying" for one in errors if one.code != 409)  # the watch is behind
-            self._problems.report("SlicesUnpublished", self._node, next(grave, ""))
+            absent = self.mirror.error and self.mirror.error.code == 404
+            why = _NO_DRA if absent else next(grave, "")
+            self._problems.report("SlicesUnpublished", self._node, why)
             if errors and errors != [self.mirror.error]:
                 await asyncio.sleep(next(delays) * random.uniform(0.5, 1))
                 self.wake.set()

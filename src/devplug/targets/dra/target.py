@@ -26,8 +26,8 @@ from devplug.targets.dra.specs import Specs
 class DraTarget(Target):
     shares_nodes = True
 
-    def __init__(self, engine: Engine, settings: DraSettings, kubelet_dir: Path) -> None:
-        self._directory = kubelet_dir / "plugins_registry"
+    def __init__(self, engine: Engine, settings: DraSettings, registry: Path) -> None:
+        self._directory = registry
         check_room(self._directory)
         self._engine, self._settings = engine, settings
         self._node, self._api = settings.node or node_name(), settings.api or Api()
@@ -100,8 +100,13 @@ class DraTarget(Target):
                 self._specs.write(record.allocation.id, record.edits or NO_EDITS)
             self._withdrawn = moved
 
+    def _accepted(self, again: bool) -> None:
+        if again:  # a kubelet that starts deletes the node's slices
+            self._publisher.mirror.restart()
+        self._publisher.wake.set()
+
     def _serve(self, resource: str) -> None:
-        services, wake = self._engine.services, self._publisher.wake.set
+        services = self._engine.services
         preparer = Preparer(
             resource, self._engine, self._api, self._node, self._settings, self._specs
         )
@@ -110,7 +115,7 @@ class DraTarget(Target):
             self._endpoints[driver].preparer = preparer
             self._trackers[driver].cancel()
         else:
-            self._endpoints[driver] = Endpoint(preparer, self._directory, services, wake)
+            self._endpoints[driver] = Endpoint(preparer, self._directory, services, self._accepted)
             self._tasks.append(
                 services.tasks.keep(f"serving {driver}", self._endpoints[driver].run)
             )

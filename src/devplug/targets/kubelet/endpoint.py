@@ -1,7 +1,7 @@
 """Keeps one resource registered with the kubelet, whatever happens to either side.
 
 The kubelet never dials again. So each loss, be it of the stream, the socket or the kubelet, is
-met in one way: stop the server, listen anew and register anew.
+met in one way: stop the server, listen at a new path and register anew.
 """
 
 import asyncio
@@ -15,12 +15,12 @@ import grpc
 from devplug.engine.services import Services
 from devplug.engine.tasks import back_off, woken
 from devplug.kubelet.timeouts import Timeouts
-from devplug.linux.sockets import identity, socket_name
+from devplug.linux.sockets import identity
 from devplug.linux.watch import Watcher
 from devplug.targets.kubelet import registration
 from devplug.targets.kubelet.service import Service
 from devplug.targets.kubelet.settings import KubeletSettings
-from devplug.targets.kubelet.siblings import POLL, Siblings
+from devplug.targets.kubelet.siblings import POLL, Siblings, socket_paths
 from devplug.wire import rpc
 
 log = logging.getLogger("devplug")
@@ -67,7 +67,7 @@ class Endpoint:
         self._failures = 0  # in a row, with a kubelet that answers
         self.wake = asyncio.Event()
         self._settings, self._services, self._watcher = settings, services, watcher
-        self._path = settings.socket_dir / socket_name(service.resource, os.urandom(3).hex())
+        self._paths = socket_paths(settings.socket_dir, service.resource)
         self._direct, self._give_up = settings.route == "direct", give_up
 
     async def run(self) -> None:
@@ -112,10 +112,9 @@ class Endpoint:
 
     async def _serve(self, kubelet: object, pause: float) -> bool:
         """One socket, from listening until it is lost. True if the kubelet streamed from it."""
-        attempt, resource = (
-            _Attempt(self.wake, self._settings.timeouts, pause),
-            self.service.resource,
-        )
+        attempt = _Attempt(self.wake, self._settings.timeouts, pause)
+        # Newer kubelets refuse a path that they have on record, and may never forget it.
+        resource, self._path = self.service.resource, next(self._paths)
         siblings = Siblings(self._path, resource)
         siblings.one_has_gone()  # removes what a killed instance left
         services = [self.service.handlers(attempt.on_stream)]

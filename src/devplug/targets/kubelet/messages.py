@@ -59,6 +59,12 @@ def allocate_response(containers: Iterable[Edits]) -> bytes:
     return encoded
 
 
+def needs_cdi_names(edits: Edits) -> bool:
+    """Not if annotations carry them too."""
+    annotated = {name for value in edits.annotations.values() for name in value.split(",")}
+    return not annotated.issuperset(edits.cdi)
+
+
 def given_nodes(answer: str) -> Edits | None:
     """From a container's answer as the checkpoint has it, which may be any plugin's."""
     try:

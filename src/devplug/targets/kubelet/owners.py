@@ -1,12 +1,8 @@
 """Finds out who owns an allocation and when that pod is gone; the kubelet says neither.
 
-A pod is gone when all of these hold, and have held for a grace time:
-- it has no process (List drops a force-deleted pod while its container still runs);
-- List does not name it (or its processes were seen to end), on a kubelet that has settled;
-- a checkpoint written after that List lacks it (List omits init containers, and is empty until
-  a restarted kubelet has heard from the API server).
-
-Nothing is released for a plugin without a ledger, so its pods are judged without a List.
+A pod is gone when it has no process, and `verdicts` has said so for a grace time, on a kubelet
+that has settled. Nothing is released for a plugin without a ledger, so its pods are judged
+without a List.
 """
 
 import asyncio
@@ -21,6 +17,7 @@ from devplug.kubelet.podresources import Listing, PodName, PodResources
 from devplug.kubelet.timeouts import Timeouts
 from devplug.linux.cgroups import PodCgroup
 from devplug.targets.kubelet.pods import Pod, PodIndex
+from devplug.targets.kubelet.verdicts import Verdict, judge
 
 log = logging.getLogger("devplug")
 
@@ -73,6 +70,7 @@ class OwnerTracker:
             self._listed_at = time.monotonic()
             await self._pod_resources.list()  # only then does the kubelet drop pods that are gone
             self._index.learn(await self._checkpoint.fresh(self._timeouts.rewrite))
+        self._report_overdue(pods)
         young = any(time.monotonic() - pod.first_seen < self._timeouts.unrecorded for pod in every)
         if pods or young or (every and contested):
             return self._timeouts.tick
@@ -81,9 +79,10 @@ class OwnerTracker:
     def _judge_without_list(self, pod: Pod, entries: list[Entry] | None) -> None:
         """The kubelet may start a pod again, with no Allocate, while its checkpoint has it."""
         now, leases = time.monotonic(), self._engine.leases
+        is_young = now - pod.first_seen < self._timeouts.unrecorded
         if pod.is_running():
             leases.lapse(pod.records, lapsed=False)
-        elif not pod.ran and now - pod.first_seen < self._timeouts.unrecorded:
+        elif not pod.ran and (is_young or self._pod_resources.is_admitting()):
             return  # it may be on its way
         elif pod.cgroup is None:
             self._index.end([pod])
@@ -101,9 +100,10 @@ class OwnerTracker:
         """A List can also harm other plugins' admissions, so make as few as possible."""
         timeouts, now = self._timeouts, time.monotonic()
         waited = now - self._listed_at
-        for pod in pods:
-            if pod.uid and not self._engine.leases.is_announced(pod.durable):
-                return waited >= timeouts.quiet
+        announced = self._engine.leases.is_announced
+        if unnamed := [pod for pod in pods if pod.uid and not announced(pod.durable)]:
+            again = all(pod.sought for pod in unnamed)
+            return waited >= (timeouts.relist if again else timeouts.quiet)
         in_doubt = any(pod.absent_since or now - pod.last_active < timeouts.poll for pod in idle)
         return bool(idle) and waited >= (timeouts.relist if in_doubt else timeouts.poll)
 
@@ -124,10 +124,14 @@ class OwnerTracker:
             key = allocation.owner.container, allocation.resource, frozenset(allocation.ids)
             if listing and key in listing.holders:
                 pod.listed.add(record)
+                pod.listed_by = self._pod_resources.kubelet()
                 name = listing.holders[key]
         if known.name:
             name = PodName(known.namespace, known.name)
-        if listing is None and time.monotonic() - pod.first_seen < self._timeouts.unrecorded:
+        # During its admission, List may not have the pod's later containers yet.
+        final = listing and (name or (pod.cgroup and pod.cgroup.exists()))
+        pod.sought = pod.sought or bool(listing)
+        if not final and time.monotonic() - pod.first_seen < self._timeouts.unrecorded:
             return
         for record in pod.records:
             owner = record.allocation.owner or known
@@ -136,32 +140,58 @@ class OwnerTracker:
             self._engine.leases.assign([record], owner, announce=record.durable)
 
     async def _judge(self, idle: list[Pod], pods: list[Pod], listing: Listing | None) -> None:
-        missing = [pod for pod in idle if listing and not _is_listed(pod, pods, listing)]
-        entries = await self._checkpoint.fresh(self._timeouts.rewrite) if missing else None
+        kubelet = self._pod_resources.kubelet()
+        named = [pod for pod in idle if listing and _is_named(pod, pods, listing)]
+        with_devices = set(listing.holders.values()) if listing else set()
+        active = [pod for pod in named if _name_of(pod) in with_devices and not pod.shows_its_end()]
+        doubtful = [pod for pod in idle if listing and pod not in active]
+        entries = await self._checkpoint.fresh(self._timeouts.rewrite) if doubtful else None
         current = self._index.pods(entries)  # an ownerless allocation may have found its pod
-        now, gone = time.monotonic(), []
+        gone = []
         for pod in idle:
-            if entries is None or pod not in missing or pod not in current or pod.is_in(entries):
-                pod.absent_since = None
-                continue
-            seen = pod.shows_its_end()
-            grace = self._timeouts.ended if seen else self._timeouts.vanished
-            if not pod.absent_since and not seen:
-                who = pod.owner or "a rejected pod"
-                log.info("%s is gone; no cgroup showed its end, so release waits %g s", who, grace)
-            pod.absent_since = pod.absent_since or now
-            if now - pod.absent_since >= grace and not pod.is_running():
+            verdict, recorded = Verdict(), None if entries is None else pod.is_in(entries)
+            if pod in doubtful and pod in current and kubelet == self._pod_resources.kubelet():
+                if recorded and pod in named:
+                    pod.listed_by = kubelet
+                verdict = judge(pod, kubelet, named=pod in named, recorded=recorded)
+            if self._has_stood(pod, verdict) and not pod.is_running():
                 gone.append(pod)
-        self._index.end(gone)
+        self._index.end_for_good(gone)
+
+    def _has_stood(self, pod: Pod, verdict: Verdict) -> bool:
+        """Whether the pod has been judged gone for its whole grace time."""
+        now = time.monotonic()
+        if not pod.waits_for:
+            pod.waiting_since = now
+        pod.waits_for = verdict.waits_for
+        if not verdict.gone:
+            pod.absent_since = None
+            return False
+        grace = self._timeouts.ended if verdict.gone == "seen" else self._timeouts.vanished
+        if not pod.absent_since and verdict.gone != "seen":
+            who = pod.owner or "a rejected pod"
+            log.info("%s seems to be gone; its release waits %g s, to be sure", who, grace)
+        pod.absent_since = pod.absent_since or now
+        return now - pod.absent_since >= grace
+
+    def _report_overdue(self, pods: list[Pod]) -> None:
+        due = time.monotonic() - self._timeouts.overdue
+        overdue = {
+            pod.durable[0].allocation.id: (
+                f"{pod.owner or 'a rejected pod'} seems to have ended, but the release of its "
+                f"{pod.durable[0].allocation.resource} waits for {pod.waits_for}"
+            )
+            for pod in pods
+            if pod.durable and pod.waits_for and pod.waiting_since < due
+        }
+        self._engine.services.problems.replace("ReleaseOverdue", overdue, "nothing")
 
 
-def _is_listed(pod: Pod, pods: list[Pod], listing: Listing) -> bool:
+def _name_of(pod: Pod) -> PodName | None:
+    return PodName(owner.namespace, owner.name) if (owner := pod.owner) else None
+
+
+def _is_named(pod: Pod, pods: list[Pod], listing: Listing) -> bool:
     """List has no UIDs, and a name may pass to a new pod, as in a StatefulSet."""
-    owner = pod.owner
-    if pod.ran or owner is None or PodName(owner.namespace, owner.name) not in listing.pods:
-        return False
-    successors = (other.owner for other in pods[pods.index(pod) + 1 :])
-    return not any(
-        other and (other.namespace, other.name) == (owner.namespace, owner.name)
-        for other in successors
-    )
+    successors = map(_name_of, pods[pods.index(pod) + 1 :])
+    return (name := _name_of(pod)) in listing.pods and name not in successors

@@ -23,7 +23,11 @@ class Pod:
     last_active: float = field(default_factory=time.monotonic)  # or seen running
     ran: bool = False  # its processes have been seen, so their end can be believed
     listed: set[Record] = field(default_factory=set)  # not of init containers, which List omits
+    sought: bool = False  # a List has been asked for its name
+    listed_by: object = None  # the run of the kubelet whose List last had it, with its devices
     absent_since: float | None = None
+    waits_for: str = ""  # why it is not released, although it seems to have ended
+    waiting_since: float = 0.0
     vouched_by: object = None  # the run of the kubelet whose checkpoint last showed it
 
     @property
@@ -46,12 +50,17 @@ class Pod:
     def is_running(self) -> bool:
         if not (self.cgroup and self.cgroup.has_processes()):
             return False
-        self.ran, self.last_active, self.absent_since = True, time.monotonic(), None
+        self.ran, self.last_active = True, time.monotonic()
+        self.absent_since, self.waits_for = None, ""
         return True
 
     def shows_its_end(self) -> bool:
         """Its processes were seen, or its cgroup is missing from among the kubelet's own."""
         return self.ran or bool(self.cgroup and self.cgroup.in_sight() and not self.cgroup.exists())
+
+    def is_static(self) -> bool:
+        """Such a pod's UID is a hash, and no UUID."""
+        return "-" not in (self.uid or "")
 
     def is_in(self, entries: list[Entry]) -> bool:
         return any(entry.pod == self.uid for entry in entries)
@@ -63,6 +72,7 @@ class PodIndex:
         self._engine, self._leases, self._kubelet = engine, engine.leases, kubelet
         self._pods: dict[object, Pod] = {}
         self._learned: object = None
+        self._ended: set[str | None] = set()  # gone, although the checkpoint still has them
 
     def learn(self, entries: list[Entry] | None) -> None:
         """Give each new entry to the newest ownerless allocation of its IDs, or adopt it."""
@@ -79,7 +89,9 @@ class PodIndex:
             elif record.state == "held":
                 waiting.setdefault(key, []).append(record)
         earlier, self.unserved = self.unserved, []
-        for entry in (one for one in entries if one.ids and one[:4] not in claimed):
+        self._ended &= {entry.pod for entry in entries}
+        live = (one for one in entries if one.ids and one.pod not in self._ended)
+        for entry in (one for one in live if one[:4] not in claimed):
             owner = Owner(kind="pod", id=entry.pod, container=entry.container)
             if queue := waiting.get((entry.resource, entry.ids)):
                 self._leases.assign([queue.pop()], owner, announce=False)
@@ -121,6 +133,11 @@ class PodIndex:
 
     def end(self, gone: Iterable[Pod]) -> None:
         self._leases.end([record for pod in gone for record in pod.records])
+
+    def end_for_good(self, gone: list[Pod]) -> None:
+        """They are not adopted again from entries that the kubelet has kept."""
+        self._ended.update(pod.uid for pod in gone if not pod.is_static())
+        self.end(gone)
 
     def _new(self, key: object) -> Pod:
         root = self._engine.services.root

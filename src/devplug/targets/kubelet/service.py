@@ -11,6 +11,7 @@ from devplug.engine.core import Engine
 from devplug.engine.holds import Offer
 from devplug.engine.leases import Ask, LeaseOptions
 from devplug.kubelet.podresources import PodResources
+from devplug.kubelet.versions import takes_cdi_names
 from devplug.model.allocations import Request
 from devplug.model.edits import Edits
 from devplug.model.errors import HookFailed, Refusal
@@ -48,6 +49,7 @@ class Service:
         self._metrics = engine.services.metrics
         self._offer: Offer | None = None
         self._list = b""
+        self._takes_cdi_names = True
         self._streams: set[asyncio.Event] = set()
         self._resent: set[asyncio.Event] = set()
         for counter in (self._metrics.allocations, self._metrics.refusals):
@@ -116,6 +118,8 @@ class Service:
             self._streams.discard(changed)
 
     async def _options(self, _: pb.Empty, call: Call) -> pb.DevicePluginOptions:
+        metadata = dict[str, Any](call.invocation_metadata() or ())
+        self._takes_cdi_names = takes_cdi_names(metadata.get("user-agent", ""))
         return pb.DevicePluginOptions(**self.options._asdict())
 
     async def _prefer(
@@ -168,7 +172,12 @@ class Service:
 
         def finish(edits: list[Edits]) -> list[Edits]:
             nonlocal answer
-            given = map(ownership.groups, edits) if ownership.groups else edits
+            given = [*map(ownership.groups, edits)] if ownership.groups else edits
+            if not self._takes_cdi_names and any(map(messages.needs_cdi_names, given)):
+                raise Refusal(
+                    f"{resource} is given by CDI names, which need Kubernetes 1.29 or later; in "
+                    "place of cdi-cri use cdi-annotations or envvar, and leave out --node-groups"
+                )
             answer = messages.allocate_response(given)
             return edits
 

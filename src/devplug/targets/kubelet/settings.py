@@ -1,11 +1,13 @@
 """How the kubelet target is set up."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from devplug.kubelet.paths import CHECKPOINT
+from devplug.kubelet.process import running_root
 from devplug.kubelet.timeouts import Timeouts
 from devplug.model.edits import Edits
 
@@ -37,11 +39,16 @@ class KubeletSettings:
     def checkpoint(self) -> Path:
         return self.plugin_dir / CHECKPOINT
 
-    @property
     def pod_resources_socket(self) -> Path:
-        return self.kubelet_dir / "pod-resources/kubelet.sock"
+        """Asked each time, since the kubelet may start after devplug."""
+        return running_root(self.kubelet_dir) / "pod-resources/kubelet.sock"
 
     @property
+    def registry(self) -> Path:
+        """Where the kubelet's plugin watcher looks."""
+        return running_root(self.kubelet_dir) / "plugins_registry"
+
+    @functools.cached_property
     def socket_dir(self) -> Path:
         """Where devplug's own sockets go."""
-        return self.plugin_dir if self.route == "direct" else self.kubelet_dir / "plugins_registry"
+        return self.plugin_dir if self.route == "direct" else self.registry

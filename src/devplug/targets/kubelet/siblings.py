@@ -6,12 +6,22 @@ resource drops to zero while the earlier one's stream stays open and hears nothi
 
 import base64
 import contextlib
+import itertools
+import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-from devplug.linux.sockets import sweep
+from devplug.linux.sockets import socket_name, sweep
 
 POLL = 0.25
+
+
+def socket_paths(directory: Path, resource: str) -> Iterator[Path]:
+    """Four digits tell this instance from others, and two more count its registrations."""
+    instance = os.urandom(2).hex()
+    for number in itertools.cycle(range(256)):
+        yield directory / socket_name(resource, f"{instance}{number:02x}")
 
 
 class Siblings:
@@ -31,7 +41,10 @@ class Siblings:
 
     def alive(self) -> set[str]:
         with contextlib.suppress(OSError):
-            return {path.name for path in self._own.parent.glob("*.sock") if self._serves(path)}
+            names = (path.name for path in self._own.parent.glob("*.sock") if self._serves(path))
+            return {
+                one[: -len("00.sock")] if one.startswith(self._prefix) else one for one in names
+            }
         return set()
 
     def one_has_gone(self) -> bool:

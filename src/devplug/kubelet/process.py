@@ -1,0 +1,38 @@
+"""The kubelet's command line, where its process can be seen, as it cannot from most pods."""
+
+import os
+import socket
+from pathlib import Path
+
+from devplug.kubelet.paths import STANDARD_ROOT
+from devplug.linux.sockets import peer
+
+
+def listener(path: Path, root: Path = Path("/")) -> tuple[Path | None, dict[str, str]]:
+    """The directory in /proc and the flags of whoever listens: any pod can be named "kubelet"."""
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(1)
+            connection.connect(os.fspath(path))
+            pid, uid = peer(connection)
+        process = root / "proc" / str(pid)
+        words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
+    except OSError:
+        return None, {}
+    if uid not in (0, os.geteuid()):
+        return None, {}
+    flags = {}
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            flags[name.replace("_", "-")] = value if equals else following
+    return process, flags
+
+
+def running_root(root: Path) -> Path:
+    """In place of the standard root, that of the running kubelet, if devplug can reach it."""
+    if root != STANDARD_ROOT:
+        return root
+    _, flags = listener(root / "device-plugins/kubelet.sock")
+    named = Path(flags.get("root-dir") or root)
+    return named if named.is_absolute() and os.path.isdir(named / "pod-resources") else root
