@@ -212,10 +212,10 @@ def test_a_signal_ends_it_cleanly(kubelet, moody, number):
     assert " error " not in daemon.log
 
 
-def test_compat_generic_loads_no_openssl_and_leaves_it_importable():
+def test_compat_generic_loads_nothing_heavy_and_leaves_openssl_importable():
     script = (
-        "import sys, devplug.cli.compat.generic, devplug.targets.kubelet.target\n"
-        "print(*{'_ssl', '_hashlib'} & set(sys.modules))\n"
+        "import sys, devplug.drop_in.generic, devplug.targets.kubelet.target\n"
+        "print(*{'_ssl', '_hashlib', 'click', 'google.protobuf', 'msgspec'} & set(sys.modules))\n"
         "import ssl\n"
     )
     assert subprocess.check_output([sys.executable, "-c", script]) == b"\n"

@@ -61,7 +61,7 @@ def test_a_dropped_stream_is_a_lost_registration(kubelet, route):
 @both_routes
 def test_a_deleted_socket_is_made_again(kubelet, route):
     kubelet.serve(Plain("a"), registration=route)
-    (path := client(kubelet).path).unlink()
+    client(kubelet).path.unlink()
     registered_again(kubelet, 2)
     assert client(kubelet).path.is_socket()
 

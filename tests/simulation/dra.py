@@ -84,7 +84,7 @@ class Cluster:
         await asyncio.sleep(self._chance.uniform(0, 1))
         with contextlib.suppress(Failed):
             info = await server.call("GetInfo", watcher_pb.InfoRequest(), None)
-            self._drivers[info.name] = server
+            self._drivers[watcher_pb.PluginInfo.FromString(info).name] = server
             status = watcher_pb.RegistrationStatus(plugin_registered=True)
             await server.call("NotifyRegistrationStatus", status, None)
 

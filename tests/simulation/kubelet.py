@@ -118,16 +118,17 @@ class Kubelet:
         self._tasks.append(task := self._world.spawn(work))
         return task
 
-    async def _answer(self, path, service, method, request, timeout):
+    async def _answer(self, path, method, request, timeout):
         await asyncio.sleep(0.001)
         if not self._up:
             raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, None, None)
-        if method == "List":
-            return self._list()
+        if method.endswith("/List"):
+            return self._list().SerializeToString()
+        request = pb.RegisterRequest.FromString(request)
         servers = self._world.daemon.servers
         server = next(one for one in reversed(servers) if one.path.name == request.endpoint)
         self._spawn(self._follow(request.resource_name, server))
-        return pb.Empty()
+        return b""
 
     async def _follow(self, resource, server):
         async def listed(encoded):
@@ -141,7 +142,7 @@ class Kubelet:
 
         with contextlib.suppress(Failed):
             options = await server.call("GetDevicePluginOptions", pb.Empty(), Call())
-            self._clients[resource] = Client(server, options)
+            self._clients[resource] = Client(server, pb.DevicePluginOptions.FromString(options))
             await server.call("ListAndWatch", pb.Empty(), Call(listed))
         self._clients.pop(resource, None)  # whichever client has the resource now
         self._healthy[resource] = set()
@@ -266,6 +267,7 @@ class Kubelet:
                 available_ids=[*ids, *free], must_include_ids=ids, allocation_size=count
             )
             answer = await client.server.call("GetPreferredAllocation", request, Call())
+            answer = pb.PreferredAllocationResponse.FromString(answer)
             free.sort(key=lambda key: key not in answer.container_responses[0].ids)
         ids = [*ids, *free][:count]
         self._in_use.update((resource, key) for key in ids)

@@ -80,4 +80,11 @@ def replace_grpc(world, listening, call=None):
         listening(server := Server(world, methods, path))
         return server
 
+    def byte_handlers(service, methods, streaming=""):
+        def taking_messages(method):
+            return lambda request, call: method(request.SerializeToString(), call)
+
+        return {name: taking_messages(method) for name, method in methods.items()}
+
+    rpc.byte_handlers = byte_handlers
     rpc.handlers, rpc.listen, rpc.call = lambda service, methods: methods, listen, call

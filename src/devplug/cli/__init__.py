@@ -1,13 +1,12 @@
 """The `devplug` command: one module for each subcommand."""
 
-import sys
 from typing import Any
 
 import click
 
 from devplug import __version__
 from devplug.cli.lazy import LazyGroup
-from devplug.daemon.logs import printable
+from devplug.daemon.logs import exit_for
 from devplug.model.errors import BadInput, Refusal
 
 
@@ -16,8 +15,7 @@ class _Commands(LazyGroup):
         try:
             return super().invoke(ctx)
         except (BadInput, Refusal) as error:
-            click.echo(f"devplug: {printable(str(error))}", err=True)
-            sys.exit(2 if isinstance(error, BadInput) else 1)
+            exit_for(error)
 
 
 @click.group(

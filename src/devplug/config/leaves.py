@@ -82,8 +82,6 @@ def _only_instances(kind: Any, value: Any) -> Any:
 
 
 def _converted(value: Any, kind: Any, path: KeyPath) -> Any:
-    import msgspec
-
     base = get_args(kind)[0] if get_origin(kind) is Annotated else kind
     plain = value
     if base is str:
@@ -92,6 +90,11 @@ def _converted(value: Any, kind: Any, path: KeyPath) -> Any:
         plain = _TRUTHS.get(value.lower(), value)
     elif isinstance(value, Integer | Real):
         plain = int(value) if isinstance(value, Integer) else float(value)
+    choices = get_args(kind) if get_origin(kind) is Literal else ()
+    if (type(plain) is kind and kind in _EXPECTED) or (type(plain) is str and plain in choices):
+        return plain
+    import msgspec  # which a plain and correct config spares the daemon
+
     try:
         strict = base not in (int, float) and getattr(base, "__name__", "") != "timedelta"
         return msgspec.convert(plain, kind, strict=strict, dec_hook=_only_instances)

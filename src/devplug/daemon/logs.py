@@ -5,7 +5,9 @@ import logging
 import sys
 import time
 from pathlib import Path
-from typing import TextIO
+from typing import NoReturn, TextIO
+
+from devplug.model.errors import BadInput, Refusal
 
 LEVELS = {
     "debug": logging.DEBUG,
@@ -36,6 +38,11 @@ def copy_to(path: Path) -> None:
     else:
         handler.setFormatter(_Text())
         logging.getLogger().addHandler(handler)
+
+
+def exit_for(error: BadInput | Refusal) -> NoReturn:
+    sys.stderr.write(f"devplug: {printable(str(error))}\n")
+    sys.exit(2 if isinstance(error, BadInput) else 1)
 
 
 def printable(text: str) -> str:

@@ -103,12 +103,12 @@ class LiveNode:
         if (stored := checkpoint.load(path := plugin_dir(self._dir) / CHECKPOINT)) is None:
             self._note(f"{path} cannot be read, so every device counts as free.")
         else:
-            for resource in stored.RegisteredDevices or ():
+            for resource in stored.resources:
                 nodes.setdefault(resource, {})
-            for entry in stored.PodDeviceEntries or ():
-                owner, resource = self._owner(entry.PodUID), entry.ResourceName
-                for node, keys in (entry.DeviceIDs or {}).items() if owner else ():
-                    for key in keys or ():
+            for entry in stored.entries:
+                owner, resource = self._owner(entry.pod), entry.resource
+                for node, keys in entry.by_node.items() if owner else ():
+                    for key in keys:
                         owners[resource, key] = owner
                         if (resource, key) not in healthy:
                             own = nodes.setdefault(resource, {}).setdefault(key, set())

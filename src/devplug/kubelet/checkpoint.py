@@ -1,16 +1,16 @@
 """Reads the kubelet's checkpoint: the one place that ties devices to pod UIDs."""
 
 import asyncio
+import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-import msgspec
+from typing import Any, NamedTuple
 
 from devplug.engine.problems import Problems
 from devplug.linux.cgroups import PodCgroup
 from devplug.linux.sockets import identity
+from devplug.model.frozen import nothing, sequence
 
 
 class Entry(NamedTuple):
@@ -19,23 +19,12 @@ class Entry(NamedTuple):
     resource: str
     ids: frozenset[str]
     answer: str = ""  # the plugin's, as a protobuf message in base64
+    by_node: Mapping[str, Sequence[str]] = nothing()  # the IDs by NUMA node, or under "-1"
 
 
-class _Entry(msgspec.Struct):
-    PodUID: str
-    ContainerName: str
-    ResourceName: str
-    DeviceIDs: dict[str, list[str] | None] | None  # by NUMA node
-    AllocResp: str | None = None
-
-
-class Stored(msgspec.Struct):
-    PodDeviceEntries: list[_Entry] | None
-    RegisteredDevices: dict[str, msgspec.Raw] | None = None  # only the names are of use
-
-
-class _File(msgspec.Struct):
-    Data: Stored
+class Stored(NamedTuple):
+    entries: list[Entry]
+    resources: list[str]  # that are registered
 
 
 class Checkpoint:
@@ -98,18 +87,20 @@ class InUse:
 
 def load(path: Path) -> Stored | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=_File).Data
-    except (OSError, msgspec.MsgspecError):
+        data = json.loads(path.read_bytes())["Data"]
+        entries = list(map(_entry, data["PodDeviceEntries"] or ()))
+        return Stored(entries, list(data.get("RegisteredDevices") or ()))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 
 
 def read_entries(path: Path) -> list[Entry] | None:
-    stored = load(path)
-    return None if stored is None else [_entry(one) for one in stored.PodDeviceEntries or ()]
+    return stored.entries if (stored := load(path)) else None
 
 
-def _entry(stored: _Entry) -> Entry:
-    ids = frozenset(key for keys in (stored.DeviceIDs or {}).values() for key in keys or ())
-    return Entry(
-        stored.PodUID, stored.ContainerName, stored.ResourceName, ids, stored.AllocResp or ""
-    )
+def _entry(stored: dict[str, Any]) -> Entry:
+    by_node = {node: keys for node, keys in (stored["DeviceIDs"] or {}).items() if keys}
+    ids = sequence("IDs", [key for keys in by_node.values() for key in keys], str)
+    names = stored["PodUID"], stored["ContainerName"], stored["ResourceName"]
+    pod, container, resource = sequence("names", names, str)
+    return Entry(pod, container, resource, frozenset(ids), stored.get("AllocResp") or "", by_node)

@@ -18,6 +18,7 @@ from devplug.kubelet.checkpoint import Checkpoint
 from devplug.kubelet.timeouts import Timeouts
 from devplug.linux.sockets import identity
 from devplug.wire import rpc
+from devplug.wire.fields import parts, text, texts
 
 
 class PodName(NamedTuple):
@@ -91,12 +92,9 @@ class PodResources:
 
     async def list(self) -> Listing | None:
         """None if the kubelet does not answer. Check `safe` first, with no await in between."""
-        from devplug.wire import podresources_pb2 as pb
-
         path = self._socket()
-        service = pb.DESCRIPTOR.services_by_name["PodResourcesLister"]
         try:
-            answer = await rpc.call(path, service, "List", pb.ListPodResourcesRequest(), 5)
+            answer = await rpc.call(path, "/v1.PodResourcesLister/List", b"", 5)
         except grpc.aio.AioRpcError as error:
             self._problems.report(
                 "PodsUnlisted",
@@ -108,14 +106,18 @@ class PodResources:
             )
             return None
         self._problems.clear("PodsUnlisted", "kubelet")
-        listing = Listing(set(), {})
-        for pod in answer.pod_resources:
-            name = PodName(pod.namespace, pod.name)
-            listing.pods.add(name)
-            for container in pod.containers:
-                held: dict[str, set[str]] = {}
-                for devices in container.devices:  # one for each device and NUMA node
-                    held.setdefault(devices.resource_name, set()).update(devices.device_ids)
-                for resource, ids in held.items():
-                    listing.holders[container.name, resource, frozenset(ids)] = name
-        return listing
+        return _listing(answer)
+
+
+def _listing(answer: bytes) -> Listing:
+    """podresources.proto has the fields."""
+    listing = Listing(set(), {})
+    for pod in parts(answer, 1):
+        listing.pods.add(name := PodName(namespace=text(pod, 2), name=text(pod, 1)))
+        for container in parts(pod, 3):
+            held: dict[str, set[str]] = {}
+            for devices in parts(container, 2):  # one for each device and NUMA node
+                held.setdefault(text(devices, 1), set()).update(texts(devices, 2))
+            for resource, ids in held.items():
+                listing.holders[text(container, 1), resource, frozenset(ids)] = name
+    return listing

@@ -4,23 +4,27 @@ from collections.abc import Callable
 
 import grpc
 
-from devplug.wire import registration_pb2 as pb
-from devplug.wire import rpc
+from devplug.wire import fields, rpc
 
 
 def handlers(
     kind: str, name: str, version: str, accepted: Callable[[], None], refused: Callable[[str], None]
 ) -> "grpc.GenericRpcHandler":
-    async def info(*_: object) -> pb.PluginInfo:
-        # With no endpoint the kubelet uses this socket, whatever its path is on the host.
-        return pb.PluginInfo(type=kind, name=name, supported_versions=[version])
+    """registration.proto has the fields."""
 
-    async def notify(status: pb.RegistrationStatus, _: object) -> pb.RegistrationStatusResponse:
-        if status.plugin_registered:
+    async def info(*_: object) -> bytes:
+        # With no endpoint the kubelet uses this socket, whatever its path is on the host.
+        return fields.sized(1, kind) + fields.sized(2, name) + fields.sized(4, version)
+
+    async def notify(status: bytes, _: object) -> bytes:
+        if fields.int32(status, 1):
             accepted()
         else:
-            refused(f"the kubelet answers: {status.error}")
-        return pb.RegistrationStatusResponse()
+            refused(f"the kubelet answers: {fields.text(status, 2)}")
+        return b""
 
-    service = pb.DESCRIPTOR.services_by_name["Registration"]
-    return rpc.handlers(service, {"GetInfo": info, "NotifyRegistrationStatus": notify})
+    methods: dict[str, Callable[..., object]] = {
+        "GetInfo": info,
+        "NotifyRegistrationStatus": notify,
+    }
+    return rpc.byte_handlers("pluginregistration.Registration", methods)

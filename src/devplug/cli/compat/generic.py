@@ -1,29 +1,12 @@
-import dataclasses
-import logging
-import sys
-from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import click
 
-import devplug.cli.compat.no_openssl  # noqa: F401
-from devplug import __version__, parse_section
+from devplug import __version__
 from devplug.cli import options
-from devplug.config.document import Document, from_text
-from devplug.daemon import defaults, logs, process
-from devplug.daemon.reload import ConfigFile
-from devplug.daemon.settings import Settings
-from devplug.drivers.generic import Generic, compat
-from devplug.drivers.generic.schema import DEFAULT_DOMAIN, Resource, Section
-from devplug.engine.core import Engine
-from devplug.engine.metrics import Labels, family
-from devplug.kubelet import paths
-from devplug.kubelet.checkpoint import Stored, load
-from devplug.model.errors import BadInput, ConfigError, suggest
-from devplug.plugin import Plugin
-
-log = logging.getLogger("devplug")
+from devplug.daemon import logs, process
+from devplug.drivers.generic.schema import DEFAULT_DOMAIN
+from devplug.drop_in.generic import configured
 
 
 @click.command("generic")
@@ -38,110 +21,13 @@ log = logging.getLogger("devplug")
 @options.kubelet_dir
 @click.option("--state-dir", metavar="DIR", help="[default: PLUGIN_DIRECTORY/devplug]")
 @click.version_option(__version__, message="devplug %(version)s")
-def command(
-    config: str | None, devices: Sequence[str], domain: str | None, why: bool, **flags: str | None
-) -> None:
+def command(why: bool, **flags: Any) -> None:
     """Replace squat/generic-device-plugin. Device IDs are the same, so pods keep running."""
-    path = Path(config) if config else compat.usual_file()
-    file = ConfigFile(path) if path else None
-    document = file.document if file else Document("flags", {}, {})
-    settings = _settings(document, flags)
-
-    def build(document: Document) -> list[Plugin]:
-        return [Generic(_section(document, devices, domain, settings.kubelet.checkpoint))]
-
+    daemon = configured(**flags)
     if why:
         from devplug.cli.devices import show
 
         logs.configure("text", "warn")
-        show(build(document), settings.root, settings.state_dir)
+        show(daemon.plugins, daemon.settings.root, daemon.settings.state_dir)
     else:
-        process.run(settings, build(document), process.Reload(file, build) if file else None)
-
-
-def _settings(document: Document, flags: dict[str, str | None]) -> Settings:
-    with document.locating():
-        level, listen, directory = (
-            compat.setting(name, flags[name.replace("-", "_")], _mapping(document))
-            for name in ("log-level", "listen", "plugin-directory")
-        )
-    if level not in (levels := ("all", *logs.LEVELS)):
-        raise BadInput(f"unknown log level {level!r}; {suggest(level, levels)}")
-    logs.configure("json", "debug" if level == "all" else level, sys.stdout)
-    kubelet_dir = defaults.path("kubelet_dir", flags["kubelet_dir"])
-    plugin_dir = Path(directory).absolute() if directory else paths.plugin_dir(kubelet_dir)
-    settings = Settings.of(
-        root=flags["root"],
-        kubelet_dir=kubelet_dir,
-        plugin_dir=plugin_dir,
-        state_dir=defaults.compat_state_dir(flags["state_dir"], plugin_dir),
-        listen=listen,
-    )
-    return dataclasses.replace(settings, more_metrics=_old_metrics)
-
-
-def _section(
-    document: Document, devices: Sequence[str], domain: str | None, checkpoint: Path
-) -> Section:
-    with document.locating():
-        file = _mapping(document)
-        domain = compat.setting("domain", domain, file)
-    for key in file:
-        if key.lower() not in compat.KEYS:
-            _ignore(document, ConfigError(f"unknown key; {suggest(key, compat.KEYS)}"), key)
-    listed = compat.spelling(file, "devices", "device")
-    if devices:
-        flags = (from_text(text, f"--device #{n}") for n, text in enumerate(devices, 1))
-        resources = [_parse(flag, flag.data, Resource) for flag in flags]
-    elif listed:
-        resources = _parse(document, file[listed], list[Resource], listed)
-    elif "generic" in file:
-        raise BadInput(f"{document.source} is devplug's own format; give it to `devplug serve`")
-    else:
-        raise BadInput("no device is given; use --device, or `devices` in the config file")
-    if not domain:
-        domain = _guess_domain(checkpoint, [resource.name for resource in resources])
-    with (Document("flags", {}, {}) if devices else document).locating():
-        return Section(devices=resources, domain=domain)
-
-
-def _guess_domain(checkpoint: Path, names: list[str]) -> str:
-    stored = load(checkpoint) or Stored(None)
-    held = {entry.ResourceName for entry in stored.PodDeviceEntries or ()}
-    domain = compat.domain_in_use(names, held, stored.RegisteredDevices or ())
-    log.warning(
-        "no domain is given, so resources are named %s/NAME; set --domain to the one that pods "
-        "ask for, since the Go program's default was %s and is now %s",
-        *(domain, compat.OLD_DOMAIN, DEFAULT_DOMAIN),
-    )
-    return domain
-
-
-def _parse(document: Document, value: object, schema: Any, *under: str) -> Any:
-    with document.locating(*under):
-        return parse_section(value, schema, on_unknown=lambda one: _ignore(document, one, *under))
-
-
-def _ignore(document: Document, error: ConfigError, *under: str) -> None:
-    log.warning("ignoring %s", document.describe(error, *under))
-
-
-def _mapping(document: Document) -> dict[str, Any]:
-    if not isinstance(document.data, dict):
-        raise ConfigError("expected a mapping with the key `devices`")
-    return document.data
-
-
-def _old_metrics(engine: Engine) -> Iterator[str]:
-    """Under the names that existing dashboards use."""
-    metrics = engine.services.metrics
-    devices: dict[Labels, int] = {
-        (name,): len(engine.offer(name).pool.by_id) for name in engine.resources
-    }
-    restarts = {key: max(0, metrics.registrations[key] - 1) for key in devices}
-    for name, about, values in (
-        ("devices", "IDs offered.", devices),
-        ("allocations_total", "Allocations made.", metrics.allocations),
-        ("restarts_total", "Registrations after the first.", restarts),
-    ):
-        yield from family(f"generic_device_plugin_{name}", about, ("resource",), values)
+        process.run(*daemon)

@@ -5,14 +5,12 @@ import logging
 import re
 from pathlib import Path
 
-import msgspec
-from google.protobuf.message import DecodeError
-
+from devplug.kubelet.checkpoint import read_entries
 from devplug.linux import cdi
 from devplug.linux.node_groups import NodeGroups
 from devplug.model.edits import NO_EDITS, Edits
 from devplug.model.errors import Refusal
-from devplug.wire import deviceplugin_pb2 as pb
+from devplug.targets.kubelet.messages import given_cdi_names
 
 log = logging.getLogger("devplug")
 
@@ -47,11 +45,5 @@ class GroupDevices:
 
 
 def _in_checkpoint(path: Path) -> set[int]:
-    try:
-        entries = msgspec.json.decode(path.read_bytes())["Data"]["PodDeviceEntries"] or ()
-        stored = (msgspec.convert(entry["AllocResp"] or "", bytes) for entry in entries)
-        answers = list(map(pb.ContainerAllocateResponse.FromString, stored))
-    except (OSError, LookupError, TypeError, msgspec.DecodeError, DecodeError):
-        return set()  # the kubelet cannot use such a checkpoint either
-    names = (device.name for answer in answers for device in answer.cdi_devices)
+    names = (name for entry in read_entries(path) or () for name in given_cdi_names(entry.answer))
     return {int(found[1]) for found in map(_NAME.fullmatch, names) if found}

@@ -1,57 +1,96 @@
-"""The model's values as the kubelet's messages."""
+"""The model's values as the kubelet's messages. deviceplugin.proto has the fields."""
 
 import base64
-from collections.abc import Iterable
-
-from google.protobuf.message import DecodeError
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from devplug.engine.holds import Offer
 from devplug.model.edits import DeviceNode, Edits
 from devplug.model.errors import Refusal
-from devplug.wire import deviceplugin_pb2 as pb
+from devplug.wire.fields import int32, number, parts, sized, text, texts
 from devplug.wire.rpc import MAX_MESSAGE
 
 ACCEPTS = frozenset({"nodes", "mounts", "env", "annotations", "cdi"})
 
+_HEALTH = {True: sized(2, "Healthy"), False: sized(2, "Unhealthy")}
 _UNHEALTHY_EXTRA = len("Unhealthy") - len("Healthy") + 1  # the entry's length may need a byte more
+
+
+class Options(NamedTuple):
+    pre_start_required: bool = False
+    get_preferred_allocation_available: bool = False
+
+    def encoded(self) -> bytes:
+        return number(1, self[0]) + number(2, self[1])
+
+
+class Question(NamedTuple):
+    """Of GetPreferredAllocation, for one container."""
+
+    available: list[str]
+    required: list[str]
+    size: int
+
+
+def questions(request: bytes) -> list[Question]:
+    return [Question(texts(one, 1), texts(one, 2), int32(one, 3)) for one in parts(request, 1)]
+
+
+def preferences(containers: Iterable[Sequence[str]]) -> bytes:
+    return b"".join(sized(1, b"".join(sized(1, key) for key in ids)) for ids in containers)
+
+
+def ids_by_container(allocate_request: bytes) -> list[list[str]]:
+    return [texts(container, 1) for container in parts(allocate_request, 1)]
+
+
+def ids_to_start(pre_start_request: bytes) -> list[str]:
+    return texts(pre_start_request, 1)
 
 
 def device_list(offer: Offer) -> bytes:
     """Refuses a list that would outgrow the kubelet's limit if its devices turned unhealthy."""
-    message, room = pb.ListAndWatchResponse(), 0
-    add = message.devices.add
+    by_id, encoded, room = offer.pool.by_id, bytearray(), 0
     # Sorted, so that a plugin which finds the same devices in another order causes no update.
-    for key, device in sorted(offer.pool.by_id.items()):
+    for key in sorted(by_id):
+        device = by_id[key]
         healthy = not offer.hold(key)
-        entry = add(id=key, health="Healthy" if healthy else "Unhealthy")
         room += healthy * _UNHEALTHY_EXTRA
-        if device.numa is not None:
-            for node in device.numa_nodes:
-                entry.topology.nodes.add(id=node)
-    encoded = message.SerializeToString()
+        name = key.encode()
+        before, after = _frame(len(name), healthy, device.numa)
+        encoded += before + name + after
     if len(encoded) + room > MAX_MESSAGE:
         raise Refusal(
-            f"the {len(offer.pool.by_id):,} IDs of {offer.pool.resource} need "
+            f"the {len(by_id):,} IDs of {offer.pool.resource} need "
             f"{len(encoded) + room:,} bytes, and the kubelet takes {MAX_MESSAGE:,} (4 MiB); use "
             "shorter IDs, fewer replicas or several resources"
         )
-    return encoded
+    return bytes(encoded)
+
+
+@functools.lru_cache(maxsize=256)
+def _frame(size: int, healthy: bool, numa: int | Sequence[int] | None) -> tuple[bytes, bytes]:
+    """What stands before and after an ID of that size, which few devices of a pool differ in."""
+    after = _HEALTH[healthy]
+    if numa is not None:
+        nodes = [numa] if isinstance(numa, int) else numa
+        after += sized(3, b"".join(sized(1, number(1, node)) for node in nodes))
+    return sized(1, sized(1, bytes(size)) + after)[: -size - len(after)], after
 
 
 def keep_listed(previous: bytes, offer: Offer) -> bytes:
     """The last list that fitted, with today's health, so that running pods keep their IDs."""
-    message = pb.ListAndWatchResponse.FromString(previous)
-    for entry in message.devices:
-        healthy = entry.id in offer.pool.by_id and not offer.hold(entry.id)
-        entry.health = "Healthy" if healthy else "Unhealthy"
-    return message.SerializeToString()
+    encoded = bytearray()
+    for entry in parts(previous, 1):
+        healthy = (key := text(entry, 1)) in offer.pool.by_id and not offer.hold(key)
+        topology = b"".join(sized(3, one) for one in parts(entry, 3))
+        encoded += sized(1, sized(1, key) + _HEALTH[healthy] + topology)
+    return bytes(encoded)
 
 
 def allocate_response(containers: Iterable[Edits]) -> bytes:
-    response = pb.AllocateResponse()
-    for edits in containers:
-        _add_edits(response.container_responses.add(), edits)
-    if len(encoded := response.SerializeToString()) > MAX_MESSAGE:
+    if len(encoded := b"".join([sized(1, _answer(edits)) for edits in containers])) > MAX_MESSAGE:
         raise Refusal(
             f"the answer needs {len(encoded):,} bytes, and the kubelet takes {MAX_MESSAGE:,} "
             "(4 MiB); give a container fewer nodes, mounts or variables"
@@ -68,29 +107,31 @@ def needs_cdi_names(edits: Edits) -> bool:
 def given_nodes(answer: str) -> Edits | None:
     """From a container's answer as the checkpoint has it, which may be any plugin's."""
     try:
-        stored = pb.ContainerAllocateResponse.FromString(base64.b64decode(answer))
-        paths = {one.host_path for one in stored.devices}
+        paths = {text(node, 2) for node in parts(base64.b64decode(answer), 3)}
         return Edits(nodes=[*map(DeviceNode, sorted(paths))]) if answer else None
-    except (ValueError, DecodeError):
+    except ValueError:
         return None
 
 
-def _add_edits(answer: pb.ContainerAllocateResponse, edits: Edits) -> None:
-    for node in edits.nodes:
-        answer.devices.add(
-            host_path=node.host_path,
-            container_path=node.container_path,
-            permissions=node.permissions,
-        )
+def given_cdi_names(answer: str) -> list[str]:
+    try:
+        return [text(device, 1) for device in parts(base64.b64decode(answer), 5)]
+    except ValueError:
+        return []
+
+
+def _answer(edits: Edits) -> bytes:
+    encoded = _pairs(1, edits.env) if edits.env else []
     for mount in edits.mounts:
-        answer.mounts.add(
-            host_path=mount.host_path,
-            container_path=mount.container_path,
-            read_only=mount.read_only,
-        )
-    for name in edits.cdi:
-        answer.cdi_devices.add(name=name)
-    for name, value in edits.env.items():
-        answer.envs[name] = value
-    for name, value in edits.annotations.items():
-        answer.annotations[name] = value
+        paths = sized(1, mount.container_path) + sized(2, mount.host_path)
+        encoded.append(sized(2, paths + number(3, mount.read_only)))
+    for node in edits.nodes:
+        paths = sized(1, node.container_path) + sized(2, node.host_path)
+        encoded.append(sized(3, paths + sized(3, node.permissions)))
+    if edits.annotations or edits.cdi:
+        encoded += _pairs(4, edits.annotations) + [sized(5, sized(1, one)) for one in edits.cdi]
+    return b"".join(encoded)
+
+
+def _pairs(field: int, pairs: Mapping[str, str]) -> list[bytes]:
+    return [sized(field, sized(1, name) + sized(2, value)) for name, value in pairs.items()]

@@ -6,15 +6,14 @@ from pathlib import Path
 import grpc
 
 from devplug.kubelet.paths import VERSION
-from devplug.wire import deviceplugin_pb2 as pb
 from devplug.wire import rpc
+from devplug.wire.fields import sized
 
 
 async def register(kubelet_socket: Path, endpoint: str, resource: str) -> None:
     """The direct route. The kubelet dials back, for up to 10 s, before it answers."""
-    request = pb.RegisterRequest(version=VERSION, endpoint=endpoint, resource_name=resource)
-    service = pb.DESCRIPTOR.services_by_name["Registration"]
-    await rpc.call(kubelet_socket, service, "Register", request, timeout=15)
+    request = sized(1, VERSION) + sized(2, endpoint) + sized(3, resource)
+    await rpc.call(kubelet_socket, "/v1beta1.Registration/Register", request, timeout=15)
 
 
 def watcher_handlers(

@@ -17,7 +17,6 @@ from devplug.model.edits import Edits
 from devplug.model.errors import HookFailed, Refusal
 from devplug.targets.kubelet import messages
 from devplug.targets.kubelet.handover import Handover
-from devplug.wire import deviceplugin_pb2 as pb
 from devplug.wire import rpc
 
 log = logging.getLogger("devplug")
@@ -25,11 +24,6 @@ log = logging.getLogger("devplug")
 _MAX_CONTAINERS = 100  # the kubelet sends one
 
 Call = grpc.aio.ServicerContext[Any, Any]
-
-
-class Options(NamedTuple):
-    pre_start_required: bool = False
-    get_preferred_allocation_available: bool = False
 
 
 class Ownership(NamedTuple):
@@ -44,7 +38,7 @@ class Ownership(NamedTuple):
 class Service:
     def __init__(self, resource: str, engine: Engine, ownership: Ownership) -> None:
         self.resource = resource
-        self.options = Options()
+        self.options = messages.Options()
         self._engine, self._ownership = engine, ownership
         self._metrics = engine.services.metrics
         self._offer: Offer | None = None
@@ -58,15 +52,15 @@ class Service:
     def handlers(self, on_stream: Callable[[], Callable[[], None]]) -> "grpc.GenericRpcHandler":
         """`on_stream` is called when a stream opens, and what it returns when that one ends."""
 
-        async def list_and_watch(_: pb.Empty, call: Call) -> None:
+        async def list_and_watch(_: bytes, call: Call) -> None:
             ended = on_stream()
             try:
                 await self._stream(call)
             finally:
                 ended()
 
-        return rpc.handlers(
-            pb.DESCRIPTOR.services_by_name["DevicePlugin"],
+        return rpc.byte_handlers(
+            "v1beta1.DevicePlugin",
             {
                 "GetDevicePluginOptions": self._options,
                 "ListAndWatch": list_and_watch,
@@ -74,6 +68,7 @@ class Service:
                 "Allocate": self._allocate,
                 "PreStartContainer": self._pre_start,
             },
+            streaming="ListAndWatch",
         )
 
     def update(self) -> None:
@@ -84,7 +79,7 @@ class Service:
             # Only a failed PreStartContainer keeps a container from restarting on an old answer.
             moved = any(one.moved for one in self._engine.leases.records(self.resource))
             chooses = bool(offer.pool.policy) or runner.defines("prefer") or runner.durable
-            self.options = Options(runner.defines("pre_start") or moved, chooses)
+            self.options = messages.Options(runner.defines("pre_start") or moved, chooses)
         if offer == self._offer:
             return
         self._offer = offer
@@ -117,39 +112,37 @@ class Service:
         finally:
             self._streams.discard(changed)
 
-    async def _options(self, _: pb.Empty, call: Call) -> pb.DevicePluginOptions:
+    async def _options(self, _: bytes, call: Call) -> bytes:
         metadata = dict[str, Any](call.invocation_metadata() or ())
         self._takes_cdi_names = takes_cdi_names(metadata.get("user-agent", ""))
-        return pb.DevicePluginOptions(**self.options._asdict())
+        return self.options.encoded()
 
-    async def _prefer(
-        self, request: pb.PreferredAllocationRequest, call: Call
-    ) -> pb.PreferredAllocationResponse:
-        response = pb.PreferredAllocationResponse()
+    async def _prefer(self, request: bytes, call: Call) -> bytes:
+        chosen = []
         with self._ownership.pod_resources.admission():
-            for container in request.container_requests:
-                answer = response.container_responses.add()
+            for question in messages.questions(request):
                 try:
-                    answer.ids.extend(await self._choose(container))
+                    chosen.append(await self._choose(question))
                 except Exception:  # an error would reject the pod; no preference costs nothing
                     log.exception("no preference for %s", self.resource)
-        return response
+                    chosen.append([])
+        return messages.preferences(chosen)
 
-    async def _choose(self, container: pb.ContainerPreferredAllocationRequest) -> list[str]:
+    async def _choose(self, question: messages.Question) -> list[str]:
         if not (runner := self._engine.resources.get(self.resource)):
             return []
         request = Request(
             pool=self._engine.offer(self.resource).pool,
-            available=list(container.available_ids),
-            required=list(container.must_include_ids),
-            count=container.allocation_size,
+            available=question.available,
+            required=question.required,
+            count=question.size,
         )
         if runner.durable:
             request = await self._ownership.handover.narrow(request)
         return await self._engine.prefer(request)
 
-    async def _allocate(self, request: pb.AllocateRequest, call: Call) -> bytes:
-        asks = [Ask(self.resource, list(container.ids)) for container in request.container_requests]
+    async def _allocate(self, request: bytes, call: Call) -> bytes:
+        asks = [Ask(self.resource, ids) for ids in messages.ids_by_container(request)]
         try:
             with self._ownership.pod_resources.admission():
                 return await self._lease(asks) if asks else b""
@@ -187,10 +180,8 @@ class Service:
         ownership.allocated()
         return answer
 
-    async def _pre_start(
-        self, request: pb.PreStartContainerRequest, call: Call
-    ) -> pb.PreStartContainerResponse:
-        leases, ids = self._engine.leases, list(request.ids)
+    async def _pre_start(self, request: bytes, call: Call) -> bytes:
+        leases, ids = self._engine.leases, messages.ids_to_start(request)
         live = (one for one in leases.records(self.resource) if one.state in ("held", "lapsed"))
         newest = [one for one in live if {*one.allocation.ids} == {*ids}][-1:]
         try:
@@ -198,7 +189,7 @@ class Service:
             await leases.pre_start(newest or leases.draft(Ask(self.resource, ids), options))
         except Refusal as error:
             await _fail(call, error)
-        return pb.PreStartContainerResponse()
+        return b""
 
 
 async def _fail(call: Call, error: Refusal) -> NoReturn:

@@ -1,0 +1,1 @@
+"""What must start inside a replaced program's own limits, and so does without click."""

@@ -1,0 +1,72 @@
+"""Protobuf's encoding, as far as the device plugin API needs it.
+
+The library would cost the daemon a tenth of its memory and start-up time. The tests hold this
+module to the library's results.
+"""
+
+from collections.abc import Iterator
+
+_NUMBER, _SIZED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+def sized(field: int, value: bytes | str) -> bytes:
+    """Text, or a message."""
+    content = value.encode() if isinstance(value, str) else value
+    if (size := len(content)) < 0x80:
+        return b"%c%c%b" % (field << 3 | _SIZED, size, content)
+    return b"%c%b%b" % (field << 3 | _SIZED, _varint(size), content)
+
+
+def number(field: int, value: int) -> bytes:
+    """One that is not negative, or a truth value."""
+    return b"%c%b" % (field << 3 | _NUMBER, _varint(value)) if value else b""
+
+
+def parts(message: bytes, field: int) -> list[bytes]:
+    """Raises ValueError for bytes that are no message, as the other readers do."""
+    return [value for key, value in _walk(message) if key == field and isinstance(value, bytes)]
+
+
+def texts(message: bytes, field: int) -> list[str]:
+    return [part.decode() for part in parts(message, field)]
+
+
+def text(message: bytes, field: int) -> str:
+    return ["", *texts(message, field)][-1]
+
+
+def int32(message: bytes, field: int) -> int:
+    values = [value for key, value in _walk(message) if key == field and isinstance(value, int)]
+    return ([0, *values][-1] + 2**31) % 2**32 - 2**31
+
+
+def _varint(value: int) -> bytes:
+    return b"%c" % value if value < 0x80 else b"%c%b" % (value & 0x7F | 0x80, _varint(value >> 7))
+
+
+def _walk(message: bytes) -> Iterator[tuple[int, bytes | int]]:
+    at, end = 0, len(message)
+    while at < end:
+        tag, at = _read_varint(message, at)
+        if (kind := tag & 7) in _FIXED_SIZES:
+            at += _FIXED_SIZES[kind]
+        elif kind == _SIZED:
+            size, at = _read_varint(message, at)
+            yield tag >> 3, message[at : (at := at + size)]
+        elif kind == _NUMBER:
+            value, at = _read_varint(message, at)
+            yield tag >> 3, value
+        else:
+            raise ValueError(f"a protobuf message has the unknown wire type {kind}")
+    if at > end:
+        raise ValueError("a protobuf message is cut short")
+
+
+def _read_varint(message: bytes, at: int) -> tuple[int, int]:
+    value = shift = 0
+    for byte in message[at : at + 10]:
+        value, shift, at = value | (byte & 0x7F) << shift, shift + 7, at + 1
+        if byte < 0x80:
+            return value, at
+    raise ValueError("a protobuf message has a number that does not end")
