@@ -23,7 +23,7 @@ old = pytest.mark.parametrize("kubelet", ["1.31"], indirect=True)
 
 @pytest.fixture
 def kubelet(request):
-    with Kubelet(getattr(request, "param", "1.34")) as made:
+    with Kubelet(version=getattr(request, "param", "1.34")) as made:
         yield made
 
 
@@ -175,7 +175,7 @@ def test_assigned_has_the_name_although_list_came_during_the_admission(kubelet, 
 @pytest.mark.parametrize("version", ["1.24", "latest", 1.3])
 def test_a_version_that_is_not_modelled_is_refused(version):
     with pytest.raises(ValueError, match=r"from 1\.25 on"):
-        Kubelet(version)
+        Kubelet(version=version)
 
 
 def test_a_moved_root_is_found_and_keeps_the_standard_plugin_directory(kubelet, monkeypatch):

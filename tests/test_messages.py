@@ -1,11 +1,15 @@
 """devplug's own encoding of the kubelet's messages, beside the protobuf library's."""
 
+import threading
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stand_ins import RESOURCE, Plain, things
 
 from devplug import Device, DeviceNode, Edits, Mount, Pool
-from devplug.engine.holds import Offer
+from devplug.engine.holds import Hold, Offer
+from devplug.linux import nodes
 from devplug.targets.kubelet import messages
 from devplug.wire import deviceplugin_pb2 as pb
 from devplug.wire import fields
@@ -13,6 +17,7 @@ from devplug.wire import fields
 seeded = settings(derandomize=True, max_examples=100, deadline=None)
 texts = st.text(st.characters(codec="utf-8", exclude_characters="\0="), min_size=1, max_size=200)
 ids = st.text("aé€😀", min_size=1, max_size=63)
+MANY = {key: Device(key) for key in map("device-number-{}".format, range(1000))}
 
 
 @seeded
@@ -73,3 +78,39 @@ def test_fields_of_a_later_version_are_passed_over():
 def test_a_damaged_message_is_an_error(damaged):
     with pytest.raises(ValueError, match=r"protobuf|utf-8"):
         fields.texts(damaged, 1)
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 1010), st.sampled_from(["gone", "sick", "held", "numa"]))))
+def test_an_edited_list_has_the_entries_of_a_new_one(changes):
+    devices, holds = dict(MANY), {}
+    earlier = Offer(Pool("a.b/c", devices.values()))
+    encoded = messages.device_list(earlier)
+    for number, change in changes[:4]:
+        key = f"device-number-{number}"
+        devices[key] = Device(key, healthy=change != "sick", numa=[0] * (change == "numa"))
+        holds = {key: Hold("taken", "")} if change == "held" else {}
+        if change == "gone":
+            del devices[key]
+        offer = Offer(Pool("a.b/c", devices.values()), (), holds)
+        encoded, earlier = messages.edited_list(encoded, earlier, offer), offer
+    assert sorted(fields.parts(encoded, 1)) == sorted(
+        fields.parts(messages.device_list(earlier), 1)
+    )
+
+
+def test_a_large_pool_is_offered_before_its_paths_are_resolved_again(kubelet, monkeypatch):
+    many, gate, resolve = things(*MANY), threading.Event(), nodes.resolve
+    kubelet.serve(plugin := Plain(*many))
+
+    def slow(root, paths, plain):
+        if len(paths := list(paths)) > 1:
+            gate.wait(60)
+        return resolve(root, paths, plain)
+
+    monkeypatch.setattr(nodes, "resolve", slow)
+    plugin.offer(Pool(RESOURCE, many + things("new")))
+    try:
+        kubelet.wait(lambda: "new" in kubelet.devices(RESOURCE))
+    finally:
+        gate.set()

@@ -28,7 +28,8 @@ def defined(directory):
 def checkpoint(path, *names):
     answer = pb.ContainerAllocateResponse(cdi_devices=[{"name": name} for name in names])
     stored = base64.b64encode(answer.SerializeToString()).decode()
-    entries = [{"AllocResp": None}, {"AllocResp": stored}]
+    entry = {"PodUID": "a", "ContainerName": "b", "ResourceName": "c.d/e", "DeviceIDs": None}
+    entries = [entry | {"AllocResp": None}, entry | {"AllocResp": stored}]
     path.write_text(json.dumps({"Data": {"PodDeviceEntries": entries}}))
     return path
 

@@ -107,7 +107,7 @@ def surface():
 
 def earlier_forms(entry):
     """A keyword with a default, added at the end of a signature, breaks no caller."""
-    while (shorter := re.sub(r", :\w+=\)$", ")", entry)) != entry:
+    while (shorter := re.sub(r"(, )?:\w+=\)$", ")", entry)) != entry:
         yield (entry := shorter)
 
 

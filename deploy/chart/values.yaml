@@ -13,6 +13,8 @@ deviceClasses: []
 nodeGroups: false
 
 kubeletDir: /var/lib/kubelet
+# Empty means device-plugins in kubeletDir. A kubelet with --root-dir, as on k0s, keeps it in /var/lib/kubelet.
+devicePluginsDir: ""
 # Further host paths that the drivers read, such as [{path: /opt/firmware, readOnly: true}].
 hostPaths: []
 extraArgs: []

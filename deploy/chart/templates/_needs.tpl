@@ -3,13 +3,17 @@ app.kubernetes.io/name: devplug
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{- define "devplug.devicePluginsDir" -}}
+{{ .Values.devicePluginsDir | default (print .Values.kubeletDir "/device-plugins") | clean }}
+{{- end }}
+
 {{/* What the chosen drivers and target need: host paths (each ro, rw, made, file or dir), rules and privileges. */}}
 {{- define "devplug.needs" -}}
 {{- $config := .Values.config }}
 {{- $kubelet := .Values.kubeletDir | clean }}
 {{- $dra := eq .Values.target "dra" }}
 {{- $others := omit $config "generic" "sriov" "nvidia" "ascend" }}
-{{- $paths := dict (print $kubelet "/device-plugins") "dir" "/sys/fs/cgroup" "ro" }}
+{{- $paths := dict (include "devplug.devicePluginsDir" .) "dir" "/sys/fs/cgroup" "ro" }}
 {{- $ledger := or $dra (not (empty $others)) (hasKey $config "ascend") }}
 {{- $rules := list }}
 {{- $systemRules := list }}
@@ -19,10 +23,24 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- if and .Values.deviceClasses (not $dra) }}
   {{- fail "deviceClasses have no effect on the kubelet target; remove them, or set target: dra" }}
 {{- end }}
+{{- $version := .Capabilities.KubeVersion.Version }}
+{{- if and $dra (semverCompare "<1.34-0" $version) }}
+  {{- fail (printf "target: dra needs Kubernetes 1.34 or later, and this is %s; use target: kubelet" $version) }}
+{{- end }}
+{{- $groups := or .Values.nodeGroups (has "--node-groups" .Values.extraArgs) }}
+{{- if semverCompare "<1.29-0" $version }}
+  {{- $strategies := toJson $config.nvidia }}
+  {{- if and (contains "cdi-cri" $strategies) (not (contains "cdi-annotations" $strategies)) }}
+    {{- fail (printf "cdi-cri needs Kubernetes 1.29 or later, and this is %s; use cdi-annotations or envvar" $version) }}
+  {{- end }}
+  {{- if $groups }}
+    {{- fail (printf "nodeGroups needs Kubernetes 1.29 or later, and this is %s; give pods supplementalGroups" $version) }}
+  {{- end }}
+{{- end }}
 {{- if contains "watcher" (toJson .Values.extraArgs) }}
   {{- $_ := set $paths (print $kubelet "/plugins_registry") "dir" }}
 {{- end }}
-{{- if or .Values.nodeGroups (has "--node-groups" .Values.extraArgs) }}
+{{- if $groups }}
   {{- $_ := set $paths "/dev" "rw" }}
   {{- $_ := set $paths "/var/run/cdi" "made" }}
 {{- end }}

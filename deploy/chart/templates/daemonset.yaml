@@ -72,7 +72,8 @@ spec:
             - {name: config, mountPath: /etc/devplug, readOnly: true}
             {{- range $index, $path := keys $needs.paths | sortAlpha }}
             - name: host-{{ $index }}
-              mountPath: {{ quote $path }}
+              {{- /* devplug looks for device-plugins in kubeletDir, wherever the host has it. */}}
+              mountPath: {{ quote (ternary (print (clean $.Values.kubeletDir) "/device-plugins") $path (eq $path (include "devplug.devicePluginsDir" $))) }}
               {{- if eq (get $needs.paths $path) "ro" }}
               readOnly: true
               {{- if semverCompare ">=1.31-0" $.Capabilities.KubeVersion.Version }}

@@ -1,15 +1,27 @@
 """The checks on what `discover` gives."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from devplug.model.devices import Pool, Skipped
+from devplug.model.devices import Device, Pool, Skipped
 from devplug.model.errors import HookFailed
 
 
 class Inventory(NamedTuple):
     pools: dict[str, Pool]
     skipped: list[Skipped]
+
+    @property
+    def size(self) -> int:
+        return sum(len(pool.devices) for pool in self.pools.values())
+
+    def new_since(self, earlier: "Inventory") -> Iterator[Device]:
+        """Those that are new, or have changed."""
+        for resource, pool in self.pools.items():
+            known = earlier.pools[resource].by_id if resource in earlier.pools else {}
+            for key, device in pool.by_id.items():
+                if (old := known.get(key)) is not device and old != device:
+                    yield device
 
 
 def inventory(plugin: str, found: object) -> Inventory:

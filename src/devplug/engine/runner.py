@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _STOP_TIMEOUT = 5.0  # well inside the 30 s that a pod has to end
+_LARGE = 500  # devices, whose paths take some milliseconds to resolve
+_SENT = 0.01  # for a list to leave, before a busy thread competes for the interpreter
 
 
 class Runner:
@@ -147,10 +149,22 @@ class Runner:
 
     async def _discover(self) -> tuple[Inventory, Resolved]:
         found = inventory(self.name, await self.hooks.finish("discover") if self.wanted else [])
+        if self.is_current and self.inventory and found.size > _LARGE:
+            await self._offer_at_once(found, self.inventory)
         listed = (host_paths(one) for pool in found.pools.values() for one in pool.devices)
         held = [one.footprint.paths for one in self._engine.holders() if one.footprint]
         paths = chain.from_iterable(chain(listed, held))
         return found, await tasks.in_thread(lambda: self._engine.machine.resolve(paths))
+
+    async def _offer_at_once(self, found: Inventory, earlier: Inventory) -> None:
+        """The paths of known devices are resolved again afterwards, and for each allocation."""
+        if found == earlier:
+            return
+        paths = {path for one in found.new_since(earlier) for path in host_paths(one)}
+        resolved = await tasks.in_thread(lambda: self._engine.machine.resolve(paths))
+        self.inventory, self.resolved = found, {**self.resolved, **resolved}
+        self._engine.survey()
+        await asyncio.sleep(_SENT)
 
     async def _start(self, plugin: Plugin) -> None:
         """No other hook reaches an instance before its `start` and its first `discover`."""

@@ -104,7 +104,7 @@ class Pool:
     def _within_the_limit(self) -> tuple[Device, ...]:
         devices, count = [], 0
         for device in each("devices", self.devices, Device):
-            if (count := count + len(device.ids)) > MAX_IDS:
+            if (count := count + (len(device.replica_ids) or 1)) > MAX_IDS:
                 raise ValueError(
                     f"{self.resource} offers more than {MAX_IDS:,} IDs; use fewer replicas"
                 )
@@ -112,7 +112,10 @@ class Pool:
         return tuple(devices)
 
     def _index(self) -> dict[str, Device]:
-        index: dict[str, Device] = {}
+        index = {one.id: one for one in self.devices if not one.replica_ids}
+        if len(index) == len(self.devices):  # as in most large pools
+            return index
+        index = {}
         seen: set[str] = set()
         for device in self.devices:
             if device.id in seen:

@@ -29,7 +29,7 @@ class Kubelet:
     It has the habits of the Kubernetes `version`.
     """
 
-    def __init__(self, version: str = "1.34") -> None:
+    def __init__(self, *, version: str = "1.34") -> None:
         generation = Generation.of(version)
         # Not pytest's tmp_path, which is often too long for a socket.
         self._scratch = tempfile.TemporaryDirectory(prefix="kubelet-", ignore_cleanup_errors=True)

@@ -4,7 +4,7 @@ The library would cost the daemon a tenth of its memory and start-up time. The t
 module to the library's results.
 """
 
-from collections.abc import Iterator
+from typing import Any
 
 _NUMBER, _SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -25,11 +25,11 @@ def number(field: int, value: int) -> bytes:
 
 def parts(message: bytes, field: int) -> list[bytes]:
     """Raises ValueError for bytes that are no message, as the other readers do."""
-    return [value for key, value in _walk(message) if key == field and isinstance(value, bytes)]
+    return _values(message, field, _SIZED)
 
 
 def texts(message: bytes, field: int) -> list[str]:
-    return [part.decode() for part in parts(message, field)]
+    return list(map(bytes.decode, _values(message, field, _SIZED)))
 
 
 def text(message: bytes, field: int) -> str:
@@ -37,33 +37,36 @@ def text(message: bytes, field: int) -> str:
 
 
 def int32(message: bytes, field: int) -> int:
-    values = [value for key, value in _walk(message) if key == field and isinstance(value, int)]
-    return ([0, *values][-1] + 2**31) % 2**32 - 2**31
+    last: int = [0, *_values(message, field, _NUMBER)][-1]
+    return (last + 2**31) % 2**32 - 2**31
 
 
 def _varint(value: int) -> bytes:
     return b"%c" % value if value < 0x80 else b"%c%b" % (value & 0x7F | 0x80, _varint(value >> 7))
 
 
-def _walk(message: bytes) -> Iterator[tuple[int, bytes | int]]:
-    at, end = 0, len(message)
+def _values(message: bytes, field: int, wanted: int) -> list[Any]:
+    """Those of the field that have the `wanted` wire type."""
+    values, at, end, wanted_tag = list[Any](), 0, len(message), field << 3 | wanted
     while at < end:
         tag, at = _read_varint(message, at)
         if (kind := tag & 7) in _FIXED_SIZES:
             at += _FIXED_SIZES[kind]
-        elif kind == _SIZED:
-            size, at = _read_varint(message, at)
-            yield tag >> 3, message[at : (at := at + size)]
-        elif kind == _NUMBER:
-            value, at = _read_varint(message, at)
-            yield tag >> 3, value
-        else:
+            continue
+        if kind not in (_NUMBER, _SIZED):
             raise ValueError(f"a protobuf message has the unknown wire type {kind}")
+        value, at = _read_varint(message, at)
+        if tag == wanted_tag:
+            values.append(message[at : at + value] if kind == _SIZED else value)
+        at += value if kind == _SIZED else 0
     if at > end:
         raise ValueError("a protobuf message is cut short")
+    return values
 
 
 def _read_varint(message: bytes, at: int) -> tuple[int, int]:
+    if at < len(message) and message[at] < 0x80:
+        return message[at], at + 1
     value = shift = 0
     for byte in message[at : at + 10]:
         value, shift, at = value | (byte & 0x7F) << shift, shift + 7, at + 1

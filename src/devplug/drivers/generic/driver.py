@@ -3,8 +3,9 @@
 import asyncio
 import dataclasses
 import logging
+import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from devplug import Allocation, Device, Edits, Plugin, Pool, Refusal, Skipped, parse_section
@@ -21,6 +22,7 @@ log = logging.getLogger("devplug")
 _USB_BUSES = "/dev/bus/usb"
 _USB_NODE_DIRS = ("/dev", "/dev/input", "/dev/snd", _USB_BUSES)
 _POLL = 5.0
+_count = operator.attrgetter("count")
 _SYSFS_LAG = 0.2  # at an unplug the node goes first, and sysfs sends no events
 
 
@@ -63,11 +65,11 @@ class Generic(Plugin):
             found = [one for group in groups for one in group.find(self._root, self._watcher.add)]
             found += self._usb[resource].find(attached)
             units = [one for one in found if isinstance(one, Unit)]
-            misses = [one for one in found if isinstance(one, Miss)]
-            if count_ids(units) > MAX_IDS:
+            misses = [one for one in found if isinstance(one, Miss)] if found != units else []
+            if sum(map(_count, units)) > MAX_IDS and count_ids(units) > MAX_IDS:
                 misses.append(Miss("every group", f"over {MAX_IDS:,} IDs in all; lower `count`"))
                 units = []
-            devices = _last_wins(unit.device() for unit in units)
+            devices = _last_wins(list(map(Unit.device, units)))
             self._explain(resource, [] if devices else misses)
             yield Pool(resource, devices)
             yield from (Skipped(*miss, resource=resource) for miss in misses)
@@ -110,11 +112,13 @@ class Generic(Plugin):
         self._empty[resource] = misses
 
 
-def _last_wins(devices: Iterable[Device]) -> list[Device]:
+def _last_wins(devices: list[Device]) -> list[Device]:
     """Groups may yield equal IDs. An earlier one keeps only the replicas beyond a later one's."""
+    if len({device.id for device in devices}) == len(devices):
+        return devices
     kept: list[Device] = []
     taken: dict[str, int] = {}  # replicas so far, by the ID of replica 0
-    for device in reversed(list(devices)):
+    for device in reversed(devices):
         earlier = taken.get(device.id, 0)
         if rest := device.ids[earlier:]:
             taken[device.id] = len(device.ids)

@@ -18,7 +18,8 @@ class PathGroup:
         found: list[tuple[PathRule, list[str]]] = []
         for rule in self._group.paths:
             matches = rule.glob.matches(root, visit)
-            if odd := {path for path in matches if not _is_utf8(path)}:
+            if not _is_utf8("".join(matches)):
+                odd = {path for path in matches if not _is_utf8(path)}
                 yield from (Miss(ascii(path), "its name is not UTF-8") for path in sorted(odd))
                 matches = [path for path in matches if path not in odd]
             if matches or not rule.optional:

@@ -21,7 +21,8 @@ class Unit:
 
     def device(self) -> Device:
         """Made on demand, so that IDs can be counted before they are hashed."""
-        self._device = self._device or self._build()
+        if self._device is None:
+            self._device = self._build()
         return self._device
 
     def _build(self) -> Device:

@@ -81,7 +81,10 @@ class Sriov(Plugin):
 
     def _look(self) -> Membership:
         bus, earlier = PciBus(self._root), self._membership
-        membership = self._membership = self._matcher.match(bus, self.context)
+        membership = self._matcher.match(bus, self.context)
+        if membership.in_use != self.context.in_use():  # a new pod may have hidden a VF meanwhile
+            membership = self._matcher.match(bus, self.context)
+        self._membership = membership
         membership.warnings.update(_empty_pools(membership))
         if not self.context.dry_run:
             self._write_files(bus, membership)

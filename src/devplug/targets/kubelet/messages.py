@@ -3,6 +3,7 @@
 import base64
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
 from devplug.engine.holds import Offer
@@ -14,6 +15,7 @@ from devplug.wire.rpc import MAX_MESSAGE
 ACCEPTS = frozenset({"nodes", "mounts", "env", "annotations", "cdi"})
 
 _HEALTH = {True: sized(2, "Healthy"), False: sized(2, "Unhealthy")}
+_LONG, _FEW = 20_000, 50  # bytes, and changed IDs
 _UNHEALTHY_EXTRA = len("Unhealthy") - len("Healthy") + 1  # the entry's length may need a byte more
 
 
@@ -51,22 +53,39 @@ def ids_to_start(pre_start_request: bytes) -> list[str]:
 
 def device_list(offer: Offer) -> bytes:
     """Refuses a list that would outgrow the kubelet's limit if its devices turned unhealthy."""
-    by_id, encoded, room = offer.pool.by_id, bytearray(), 0
     # Sorted, so that a plugin which finds the same devices in another order causes no update.
-    for key in sorted(by_id):
-        device = by_id[key]
-        healthy = not offer.hold(key)
-        room += healthy * _UNHEALTHY_EXTRA
-        name = key.encode()
-        before, after = _frame(len(name), healthy, device.numa)
-        encoded += before + name + after
-    if len(encoded) + room > MAX_MESSAGE:
+    keys, encoded = sorted(offer.pool.by_id), bytearray()
+    for key in keys:
+        encoded += _entry(offer, key)
+    if (size := len(encoded) + encoded.count(_HEALTH[True]) * _UNHEALTHY_EXTRA) > MAX_MESSAGE:
         raise Refusal(
-            f"the {len(by_id):,} IDs of {offer.pool.resource} need "
-            f"{len(encoded) + room:,} bytes, and the kubelet takes {MAX_MESSAGE:,} (4 MiB); use "
-            "shorter IDs, fewer replicas or several resources"
+            f"the {len(keys):,} IDs of {offer.pool.resource} need {size:,} bytes, and the kubelet "
+            f"takes {MAX_MESSAGE:,} (4 MiB); use shorter IDs, fewer replicas or several resources"
         )
     return bytes(encoded)
+
+
+def edited_list(encoded: bytes, earlier: Offer, offer: Offer) -> bytes:
+    """As `device_list`, but quick for a few changes to a long one, whose order it does not keep."""
+    old, new = earlier.pool.by_id, offer.pool.by_id
+    if not _LONG < len(encoded) < MAX_MESSAGE // 2 or earlier.holds != offer.holds:
+        return device_list(offer)
+    keys = {key for key, device in new.items() if old.get(key) is not device}
+    keys.update(filterfalse(new.__contains__, old), earlier.by_id, offer.by_id)
+    if len(keys) > _FEW:
+        return device_list(offer)
+    for key in sorted(keys):
+        before = _entry(earlier, key) if key in old else b""
+        after = _entry(offer, key) if key in new else b""
+        # An entry begins with a control character, which no ID has, so it cannot match elsewhere.
+        encoded = encoded.replace(before, after, 1) if before else encoded + after
+    return encoded
+
+
+def _entry(offer: Offer, key: str) -> bytes:
+    name = key.encode()
+    before, after = _frame(len(name), not offer.hold(key), offer.pool.by_id[key].numa)
+    return before + name + after
 
 
 @functools.lru_cache(maxsize=256)

@@ -153,7 +153,9 @@ class OwnerTracker:
             if pod in doubtful and pod in current and kubelet == self._pod_resources.kubelet():
                 if recorded and pod in named:
                     pod.listed_by = kubelet
-                verdict = judge(pod, kubelet, named=pod in named, recorded=recorded)
+                # With the pod still recorded, the later one of its name may be the stale one.
+                twice = bool(recorded and listing and _name_of(pod) in listing.pods)
+                verdict = judge(pod, kubelet, named=pod in named or twice, recorded=recorded)
             if self._has_stood(pod, verdict) and not pod.is_running():
                 gone.append(pod)
         self._index.end_for_good(gone)

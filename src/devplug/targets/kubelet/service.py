@@ -42,6 +42,7 @@ class Service:
         self._engine, self._ownership = engine, ownership
         self._metrics = engine.services.metrics
         self._offer: Offer | None = None
+        self._listed: Offer | None = None  # the same, if all of it is in the list
         self._list = b""
         self._takes_cdi_names = True
         self._streams: set[asyncio.Event] = set()
@@ -82,9 +83,13 @@ class Service:
             self.options = messages.Options(runner.defines("pre_start") or moved, chooses)
         if offer == self._offer:
             return
-        self._offer = offer
+        earlier, self._offer, self._listed = self._listed, offer, None
         try:
-            self._list = messages.device_list(offer)
+            if earlier:
+                self._list = messages.edited_list(self._list, earlier, offer)
+            else:
+                self._list = messages.device_list(offer)
+            self._listed = offer
             problems.clear("ListTooLong", self.resource)
         except Refusal as error:
             self._list = messages.keep_listed(self._list, offer)
