@@ -1,12 +1,15 @@
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/ready
-WHEELS := .venv/wheelhouse/ready
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/ready
+WHEELS := $(VENV)/wheelhouse/ready
 NODE := $(BIN)/python -m tools.realnode
 SIMULATE := PYTHONPATH=tests $(BIN)/python -m simulation
 E2E ?= tests/e2e
+VERSIONS := tests/e2e/test_versions.py
+IMAGE_PYTHON := $(shell sed -n 's/^ARG BASE=python:\([0-9.]*\).*/\1/p' Containerfile)
 
-.PHONY: demo test test-install simulate simulate-guards lint e2e e2e-vm soak proto manifest schema
+.PHONY: demo test test-install simulate simulate-guards lint e2e e2e-old e2e-matrix e2e-vm soak proto manifest schema
 .PHONY: bench bench-placement bench-topology bench-docker bench-dra bench-pods
 
 demo: $(READY)
@@ -34,6 +37,19 @@ lint: $(READY)
 # Needs root: see docs/real-node.md.
 e2e: $(WHEELS)
 	$(NODE) --numa 2 --docker -- $(BIN)/pytest $(E2E) --timeout 240 $(ARGS)
+
+e2e-old:
+	REALNODE_KUBERNETES=1.30 $(MAKE) e2e E2E=$(VERSIONS)
+
+# Debian's sid has containerd 2 and Docker 28.
+e2e-matrix: e2e-old .venv/python
+	REALNODE_KUBERNETES=1.25 $(MAKE) e2e E2E=$(VERSIONS)
+	REALNODE_KUBERNETES=1.33 REALNODE_RUNTIMES=sid $(MAKE) e2e E2E=$(VERSIONS)
+	REALNODE_RUNTIMES=sid $(MAKE) e2e VENV=.venv/image PYTHON=.venv/python/bin/python \
+		E2E="$(VERSIONS) $(patsubst %,tests/e2e/test_%.py,envelope dra docker)"
+
+.venv/python:
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge python=$(IMAGE_PYTHON)
 
 # Takes some minutes: see docs/emulated-host.md.
 e2e-vm: $(READY)
@@ -74,7 +90,7 @@ schema: $(READY)
 	$(BIN)/python -m tools.schema
 
 $(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 

@@ -31,6 +31,10 @@ def control_kubelet(verb):
     subprocess.run(["realnode-kubelet", verb], check=True)
 
 
+def minor_version():
+    return int(json.loads(kubectl("get", "--raw=/version"))["gitVersion"].split(".")[1])
+
+
 def allocatable(resource):
     node = json.loads(kubectl("get", "node", os.environ["REALNODE_NAME"], "-o", "json"))
     return int(node["status"]["allocatable"].get(resource, 0))

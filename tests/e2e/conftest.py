@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from e2e.cluster import control_kubelet, kubectl, until
 from e2e.docker_host import DockerHost, install_runtimes
+from e2e.recorder_rig import Rig
 from processes import Daemons
 
 from devplug.linux.cgroups import PodCgroup
@@ -61,6 +62,13 @@ def daemons(tmp_path):
     kubectl("delete", "pods", "--all", "--grace-period=1")
     # Until then, the next test's daemon would hold their hardware back.
     until(lambda: not any(PodCgroup(Path("/"), uid).exists() for uid in uids))
+
+
+@pytest.fixture
+def rig(daemons, mknod, tmp_path):
+    rig = Rig(daemons, mknod, tmp_path)
+    yield rig
+    assert not [event for event in rig.events("release") if event["running"]]
 
 
 @pytest.fixture

@@ -164,6 +164,33 @@ def test_only_the_rights_and_mounts_that_are_needed(values, paths, rights, privi
     assert spec["containers"][0]["securityContext"].get("privileged", False) == privileged
 
 
+@pytest.mark.parametrize(
+    ("version", "values", "refusal"),
+    [
+        ("1.33.0", {"target": "dra"}, "target: dra needs Kubernetes 1.34"),
+        ("1.28.0", {"nodeGroups": True}, "nodeGroups needs Kubernetes 1.29"),
+        (
+            "1.28.0",
+            {"config": {"nvidia": {"flags": {"plugin": {"deviceListStrategy": "cdi-cri"}}}}},
+            "cdi-cri needs Kubernetes 1.29",
+        ),
+    ],
+)
+def test_a_feature_that_the_cluster_lacks_is_refused_by_name(version, values, refusal):
+    arguments = "template", "devplug", CHART, f"--kube-version={version}"
+    assert refusal in helm(*arguments, values=VALUES | values, check=False)
+
+
+def test_a_moved_root_has_the_hosts_device_plugins_mounted_into_it():
+    moved = {"kubeletDir": "/k0s", "devicePluginsDir": "/var/lib/kubelet/device-plugins"}
+    spec = rendered(**VALUES, **moved)["DaemonSet"]["spec"]["template"]["spec"]
+    sources = {one["name"]: one.get("hostPath", {}).get("path") for one in spec["volumes"]}
+    mounts = {
+        one["mountPath"]: sources[one["name"]] for one in spec["containers"][0]["volumeMounts"]
+    }
+    assert mounts["/k0s/device-plugins"] == moved["devicePluginsDir"]
+
+
 def test_bad_values_are_refused_and_the_monitor_finds_the_port():
     unquoted = {"resourceName": "nic", "selectors": {"vendors": [8086]}}
     for values, message in (

@@ -20,6 +20,8 @@ CONDA_PACKAGES = [
 
 # The first suite with CDI in both containerd and dockerd. Its programs run on bookworm's libc.
 DEBIAN_SUITE = "trixie"
+RUNTIMES_SUITE = os.environ.get("REALNODE_RUNTIMES", DEBIAN_SUITE)
+RUNTIMES_PACKAGES = ["containerd", "docker.io", "docker-cli"]
 DEBIAN_PACKAGES = [
     "etcd-server",  # conda-forge's etcd 3.4 cannot serve watch-list requests
     "containerd",
@@ -35,7 +37,11 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 TOOLS = Path(os.environ.get("REALNODE_TOOLS") or CACHE / "realnode").resolve()
 CONDA = TOOLS / f"kubernetes-{KUBERNETES}"
 DEBIAN = TOOLS / f"debian-{DEBIAN_SUITE}"
-PROGRAM_DIRECTORIES = [CONDA / "bin", DEBIAN / "usr/bin", DEBIAN / "usr/sbin"]
+RUNTIMES = TOOLS / f"debian-{RUNTIMES_SUITE}"
+PROGRAM_DIRECTORIES = [
+    CONDA / "bin",
+    *(prefix / one for prefix in (RUNTIMES, DEBIAN) for one in ("usr/bin", "usr/sbin")),
+]
 
 
 def install() -> None:
@@ -43,25 +49,23 @@ def install() -> None:
     TOOLS.mkdir(parents=True, exist_ok=True)
     with open(TOOLS / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # parallel runs share the cache
-        for prefix, packages, installer in (
-            (CONDA, CONDA_PACKAGES, _install_conda),
-            (DEBIAN, DEBIAN_PACKAGES, _install_debian),
-        ):
+        parts = {RUNTIMES: RUNTIMES_PACKAGES, DEBIAN: DEBIAN_PACKAGES, CONDA: CONDA_PACKAGES}
+        for prefix, packages in parts.items():
             stamp, wanted = prefix / ".installed", " ".join(packages)
             if not stamp.exists() or stamp.read_text() != wanted:
                 say(f"installing {wanted}")
                 shutil.rmtree(prefix, ignore_errors=True)
-                installer()
+                (_install_conda if prefix == CONDA else _install_debian)(prefix, packages)
                 stamp.write_text(wanted)
 
 
-def _install_conda() -> None:
+def _install_conda(prefix: Path, packages: list[str]) -> None:
     if not shutil.which("micromamba"):
         raise Failure("micromamba is needed to install Kubernetes")
-    run("micromamba", "create", "-y", "-q", "-p", CONDA, "-c", "conda-forge", *CONDA_PACKAGES)
+    run("micromamba", "create", "-y", "-q", "-p", prefix, "-c", "conda-forge", *packages)
 
 
-def _install_debian() -> None:
+def _install_debian(prefix: Path, packages: list[str]) -> None:
     """Unpack packages from the system's own mirror. No maintainer script runs."""
     codename = platform.freedesktop_os_release().get("VERSION_CODENAME")
     uris = run("apt-get", "update", "--print-uris")
@@ -73,7 +77,8 @@ def _install_debian() -> None:
         for directory in ("lists/partial", "cache/archives/partial", "parts"):
             (apt / directory).mkdir(parents=True)
         keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
-        source = f"deb [signed-by={keyring}] {mirror[1]} {DEBIAN_SUITE} main\n"
+        suite = prefix.name.removeprefix("debian-")
+        source = f"deb [signed-by={keyring}] {mirror[1]} {suite} main\n"
         (apt / "sources.list").write_text(source)
         private = [
             f"-oDir::Etc::SourceList={apt}/sources.list",
@@ -82,6 +87,6 @@ def _install_debian() -> None:
             f"-oDir::Cache={apt}/cache",
         ]
         run("apt-get", *private, "update")
-        run("apt-get", *private, "download", *DEBIAN_PACKAGES, cwd=apt)
+        run("apt-get", *private, "download", *packages, cwd=apt)
         for package in apt.glob("*.deb"):
-            run("dpkg", "-x", package, DEBIAN)
+            run("dpkg", "-x", package, prefix)

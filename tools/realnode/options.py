@@ -21,6 +21,7 @@ COMMAND gets KUBECONFIG, DOCKER_HOST (with --docker), PATH, and:
 
 Tools are installed in $REALNODE_TOOLS (default: realnode in the user's cache directory).
 $REALNODE_KUBERNETES picks another Kubernetes version from conda-forge, such as 1.32.
+$REALNODE_RUNTIMES picks another Debian suite for containerd and Docker, such as sid.
 """
 
 POLICIES = ["none", "best-effort", "restricted", "single-numa-node"]

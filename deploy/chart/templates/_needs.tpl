@@ -25,7 +25,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 {{- $version := .Capabilities.KubeVersion.Version }}
 {{- if and $dra (semverCompare "<1.34-0" $version) }}
-  {{- fail (printf "target: dra needs Kubernetes 1.34 or later, and this is %s; use target: kubelet" $version) }}
+  {{- fail (printf "target: dra needs Kubernetes 1.34 or later, and this is %s; use target: kubelet, or give helm template --kube-version" $version) }}
 {{- end }}
 {{- $groups := or .Values.nodeGroups (has "--node-groups" .Values.extraArgs) }}
 {{- if semverCompare "<1.29-0" $version }}
