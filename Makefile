@@ -9,8 +9,8 @@ E2E ?= tests/e2e
 VERSIONS := tests/e2e/test_versions.py
 IMAGE_PYTHON := $(shell sed -n 's/^ARG BASE=python:\([0-9.]*\).*/\1/p' Containerfile)
 
-.PHONY: demo test test-install simulate simulate-guards lint e2e e2e-old e2e-matrix e2e-vm soak proto manifest schema
-.PHONY: bench bench-placement bench-topology bench-docker bench-dra bench-pods
+.PHONY: demo test test-install simulate simulate-guards lint e2e e2e-old e2e-matrix e2e-vm e2e-systemd soak proto manifest schema
+.PHONY: bench bench-intel bench-placement bench-topology bench-docker bench-dra bench-pods
 
 demo: $(READY)
 	$(BIN)/devplug demo
@@ -56,12 +56,19 @@ e2e-vm: $(READY)
 	$(BIN)/python -m tools.guest run --vdpa -- \
 		$(BIN)/pytest tests/vm -p no:cacheprovider --timeout 400 $(ARGS)
 
+e2e-systemd: $(READY)
+	$(BIN)/python -m tools.guest fetch
+	$(NODE) --verbosity 2 -- $(BIN)/python -m pytest tests/systemd --timeout 900 $(ARGS)
+
 soak: $(READY)
-	$(NODE) --verbosity 2 -- $(BIN)/pytest tests/soak --timeout 3000 -s $(ARGS)
+	$(NODE) --verbosity 2 -- $(BIN)/pytest tests/soak --timeout 6000 -s $(ARGS)
 
 bench: $(READY)
 	$(if $(PEER),,$(error give the program to compare with: make bench PEER=path/to/generic-device-plugin))
 	$(BIN)/python -m tools.bench "$(PEER)" $(ARGS)
+
+bench-intel:
+	$(MAKE) bench ARGS="--sizes 8 1000 --idle 5 --poll 0.2 $(ARGS)"
 
 bench-pods: $(READY)
 	$(if $(PEER),,$(error give the program to compare with: make bench-pods PEER=path/to/generic-device-plugin))

@@ -63,7 +63,7 @@ def has_processes(uid):
     """From /proc, which devplug does not use for this."""
     for path in Path("/proc").glob("[0-9]*/cgroup"):
         try:
-            if f"/pod{uid}/" in path.read_text():
+            if f"pod{uid}" in path.read_text().replace("_", "-"):  # as systemd spells it
                 return True
         except OSError:
             continue

@@ -15,15 +15,14 @@ from tools.bench.subject import Subject
 
 Pair = tuple[Subject, Subject]  # devplug and the peer, on the same devices
 
-_PEER_POLL = 5.0
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.bench")
-    parser.add_argument("peer", help="a generic-device-plugin binary")
+    parser.add_argument("peer", help="a program with generic-device-plugin's flags")
     parser.add_argument("--sizes", type=int, nargs="+", default=[8, 1000, 10_000])
     parser.add_argument("--rounds", type=int, default=7, help="samples for each median")
     parser.add_argument("--idle", type=float, default=60, help="seconds in the idle window")
+    parser.add_argument("--poll", type=float, default=5, help="seconds between the peer's looks")
     options = parser.parse_args()
     if not shutil.which(options.peer):
         parser.error(f"{options.peer} is not a program")
@@ -47,7 +46,8 @@ def main() -> None:
         _starts(subjects, options.rounds)
         _idle(subjects, options.idle)
         _allocations(subjects, options.rounds)
-        _changes(pairs, options.rounds)  # before restarts, after which the peer may miss a change
+        # Before the restarts, after which the peer may miss a change.
+        _changes(pairs, options.rounds, options.poll)
         _restarts(subjects, options.rounds)
         for subject in subjects:
             subject.samples["Private memory at the end, MiB"].append(subject.private_mib())
@@ -78,11 +78,11 @@ def _allocations(subjects: list[Subject], rounds: int) -> None:
         subject.samples["CPU for an Allocate, µs"].append(used * 1e6 / len(times))
 
 
-def _changes(pairs: dict[Path, Pair], rounds: int) -> None:
+def _changes(pairs: dict[Path, Pair], rounds: int, poll: float) -> None:
     chance = random.Random(1)
     for devices, pair in pairs.items():
         for number in range(2 * rounds):
-            time.sleep(chance.uniform(0, _PEER_POLL))  # or each change would just miss a poll
+            time.sleep(chance.uniform(0, poll))  # or each change would just miss a poll
             plugged, began = number % 2 == 0, time.perf_counter()
             (devices / "extra").touch() if plugged else (devices / "extra").unlink()
             for subject in pair:

@@ -52,19 +52,23 @@ exit  # keeps this shell as process 1, where it reaps the command's orphans
 
 
 def build(scratch: Path, with_vdpa: bool) -> Path:
-    root = scratch / "initramfs"
-    for name in ("bin", "sbin", "proc", "sys", "dev", "host", "tools", "rw", "root"):
-        (root / name).mkdir(parents=True)
     modules = MODULES + (vdpa.MODULES if with_vdpa else [])
-    _copy_modules(root, ROOT_MODULES + modules)
-    shutil.copy(TOOLS / "bin/busybox", root / "bin")
-    (root / "sbin/modprobe").symlink_to("../bin/busybox")
     init = INIT.format(
         root_modules=" ".join(ROOT_MODULES),
         modules=" ".join(modules),
         out=OUT,
         agent=shlex.join(AGENT),
     )
+    return pack(scratch, init, ROOT_MODULES + modules)
+
+
+def pack(scratch: Path, init: str, modules: list[str]) -> Path:
+    root = scratch / "initramfs"
+    for name in ("bin", "sbin", "proc", "sys", "dev", "host", "tools", "rw", "root"):
+        (root / name).mkdir(parents=True)
+    _copy_modules(root, modules)
+    shutil.copy(TOOLS / "bin/busybox", root / "bin")
+    (root / "sbin/modprobe").symlink_to("../bin/busybox")
     write(root / "init", init).chmod(0o755)
     archive = scratch / "initramfs.cpio"
     run(

@@ -14,7 +14,7 @@ from .report import say
 QEMU = ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"]
 PACKAGES = [
     *(f"{name}/{BACKPORTS}" for name in QEMU),  # bookworm's own QEMU has no igb
-    *("busybox-static", "kmod", "pciutils", "usbutils", "ethtool", "udev"),
+    *("busybox-static", "kmod", "pciutils", "usbutils", "ethtool", "udev", "systemd", "e2fsprogs"),
 ]
 
 

@@ -17,21 +17,30 @@ KERNEL_OPTIONS = (
 Arguments = Iterator[str]
 
 
-def command(scratch: Path, initramfs: Path, monitor_fd: int, agent_fd: int) -> list[str]:
+def common(scratch: Path, initramfs: Path, kernel_options: str, agent_fd: int) -> list[str]:
     return [
         str(TOOLS / "usr/bin/qemu-system-x86_64"),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
-        *("-machine", "q35", "-accel", "tcg,thread=single", "-cpu", "Nehalem"),
+        *("-machine", "q35", "-cpu", "Nehalem"),
         *("-L", f"{TOOLS}/usr/share/qemu", "-L", f"{TOOLS}/usr/share/seabios"),
-        *("-kernel", f"{KERNEL}/boot/vmlinuz-{kernel_version()}", "-append", KERNEL_OPTIONS),
+        *("-kernel", f"{KERNEL}/boot/vmlinuz-{kernel_version()}", "-append", kernel_options),
         *("-initrd", str(initramfs), "-serial", f"file:{scratch}/console.log"),
-        *("-chardev", f"socket,id=monitor,fd={monitor_fd}", "-mon", "monitor,mode=control"),
         *("-chardev", f"socket,id=agent,fd={agent_fd}"),
-        *("-device", "intel-iommu,intremap=on"),  # must come before every PCI device
         *("-device", "virtio-serial-pci,addr=2", "-device", "virtserialport,chardev=agent"),
-        *("-device", "qemu-xhci,id=xhci,p2=8,p3=8,addr=3"),
         *_share("host", Path("/"), ",readonly=on,multidevs=remap", slot=4),
         *_share("tools", TOOLS, ",readonly=on", slot=5),
+    ]
+
+
+def command(scratch: Path, initramfs: Path, monitor_fd: int, agent_fd: int) -> list[str]:
+    program, *options = common(scratch, initramfs, KERNEL_OPTIONS, agent_fd)
+    return [
+        program,
+        *("-device", "intel-iommu,intremap=on"),  # must come before every PCI device
+        *options,
+        *("-accel", "tcg,thread=single"),
+        *("-chardev", f"socket,id=monitor,fd={monitor_fd}", "-mon", "monitor,mode=control"),
+        *("-device", "qemu-xhci,id=xhci,p2=8,p3=8,addr=3"),
         *_share("out", scratch / "out", "", slot=6),
         *("-audiodev", "none,id=snd", "-device", "ich9-intel-hda,addr=1b"),
         *("-device", "hda-duplex,audiodev=snd"),
