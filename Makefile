@@ -6,6 +6,7 @@ WHEELS := $(VENV)/wheelhouse/ready
 NODE := $(BIN)/python -m tools.realnode
 SIMULATE := PYTHONPATH=tests $(BIN)/python -m simulation
 E2E ?= tests/e2e
+SOAK_TARGETS ?= kubelet dra
 VERSIONS := tests/e2e/test_versions.py
 IMAGE_PYTHON := $(shell sed -n 's/^ARG BASE=python:\([0-9.]*\).*/\1/p' Containerfile)
 
@@ -61,7 +62,8 @@ e2e-systemd: $(READY)
 	$(NODE) --verbosity 2 -- $(BIN)/python -m pytest tests/systemd --timeout 900 $(ARGS)
 
 soak: $(READY)
-	$(NODE) --verbosity 2 -- $(BIN)/pytest tests/soak --timeout 6000 -s $(ARGS)
+	for target in $(SOAK_TARGETS); do SOAK_TARGET=$$target \
+		$(NODE) --verbosity 2 -- $(BIN)/pytest tests/soak --timeout 6000 -s $(ARGS) || exit; done
 
 bench: $(READY)
 	$(if $(PEER),,$(error give the program to compare with: make bench PEER=path/to/generic-device-plugin))

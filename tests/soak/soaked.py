@@ -7,24 +7,43 @@ import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from devplug import Device, Edits, Plugin, Pool, parse_section
+from devplug import Device, DeviceNode, Edits, Plugin, Pool, parse_section
 
-RESOURCE = "example.com/soak"
+RESOURCE, DRIVER = "example.com/soak", "soak.example.com"
+LINKS = Path("/dev/soak/by-id")
+
+
+class User(NamedTuple):
+    """A process in a container."""
+
+    pod: str
+    serials: list[str]
+    nodes: set[int]  # the numbers of those that it can open
 
 
 def users():
-    """For each process in a container: its pod's UID, its allocation, and its devices."""
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            given = re.search(rb"(?:^|\0)SOAK=(\w+):([^\0]+)", (process / "environ").read_bytes())
-            if given and (pod := re.search(r"/pod([-\w]+)/", (process / "cgroup").read_text())):
-                yield pod[1], given[1].decode(), set(given[2].decode().split(","))
+            pod = re.search(r"/pod([-\w]+)/", (process / "cgroup").read_text())
+            if pod and b"SOAK=" in (process / "environ").read_bytes():
+                paths = list((process / f"root{LINKS}").iterdir())
+                nodes = {one.lstat().st_rdev for one in paths} - {0}
+                yield User(pod[1], [one.name for one in paths], nodes)
+
+
+def nodes_of(allocation):
+    """As its links lead now."""
+    for node in allocation.edits.nodes:
+        with contextlib.suppress(OSError):
+            yield os.stat(node.host_path).st_rdev
 
 
 @dataclass
 class Settings:
     directory: str
+    naming: int = 0
     revision: int = 0
 
 
@@ -32,7 +51,7 @@ class Soaked(Plugin):
     poll_interval = 0.2
 
     def __init__(self, settings):
-        self.directory = Path(settings.directory)
+        self.directory, self.naming = Path(settings.directory), settings.naming
 
     @classmethod
     def from_config(cls, section):
@@ -40,27 +59,31 @@ class Soaked(Plugin):
 
     def discover(self):
         self.obey("discover")
-        found = sorted(self.directory.glob("devices/*"))
-        yield Pool(RESOURCE, [Device(one.stem, healthy=not one.suffix) for one in found])
+        yield Pool(RESOURCE, map(self.device, sorted(LINKS.iterdir())))
+
+    def device(self, link):
+        healthy = not (self.directory / "sick" / link.name).exists()
+        edits = Edits(nodes=[DeviceNode(link)])
+        return Device(f"{link.name}-{self.naming}", healthy=healthy, edits=edits)
 
     def allocate(self, allocation):
-        rivals = [pod for pod, _, ids in users() if ids & {*allocation.ids}]
-        self.note("allocate", allocation, rivals)
+        self.context.remember(allocation, nodes=list(nodes_of(allocation)))
+        self.note("allocate", allocation)
         self.obey("allocate")
-        return Edits(env={"SOAK": f"{allocation.id}:{','.join(allocation.ids)}"})
+        return allocation.edits.merge(Edits(env={"SOAK": allocation.id}))
 
     def release(self, allocation):
         self.obey("release")
-        self.note(
-            "release", allocation, [pod for pod, _, ids in users() if ids & {*allocation.ids}]
-        )
+        self.note("release", allocation)
 
     def obey(self, hook):
         while (self.directory / f"hang-{hook}").exists():
             (self.directory / "hanging").touch()
             time.sleep(0.05)
 
-    def note(self, hook, allocation, live_pods):
+    def note(self, hook, allocation):
+        nodes = {*nodes_of(allocation), *allocation.memo.get("nodes", ())}
+        live_pods = [user.pod for user in users() if user.nodes & nodes]
         event = {"hook": hook, "id": allocation.id, "ids": allocation.ids, "live": live_pods}
         descriptor = os.open(self.directory / "events", os.O_WRONLY | os.O_APPEND)
         os.write(descriptor, json.dumps(event).encode() + b"\n")

@@ -34,7 +34,8 @@ _KERNEL_OPTIONS = (
     "systemd.unit=guest.target systemd.default_timeout_start_sec=600 "
     "systemd.mask=systemd-udevd.service systemd.mask=systemd-udev-trigger.service "
     "systemd.mask=systemd-timesyncd.service systemd.mask=timers.target "
-    "systemd.mask=ldconfig.service systemd.mask=systemd-hwdb-update.service"
+    "systemd.mask=ldconfig.service systemd.mask=systemd-hwdb-update.service "
+    "systemd.mask=systemd-binfmt.service systemd.mask=proc-sys-fs-binfmt_misc.automount"
 )
 _INIT = f"""\
 #!/bin/busybox sh
