@@ -196,3 +196,15 @@ def test_a_moved_root_is_found_and_keeps_the_standard_plugin_directory(kubelet, 
         assert settings.pod_resources_socket().is_relative_to(moved)
         assert settings.registry == moved / "plugins_registry"
         listener.communicate(b"\n")
+
+
+@every_generation
+def test_a_deleted_socket_costs_no_pod(kubelet, monkeypatch):
+    kubelet.serve(Plain("a"))
+    earlier, dropped, disconnect = client(kubelet), [], kubelet._manager.disconnect
+    monkeypatch.setattr(
+        kubelet._manager, "disconnect", lambda *which: dropped.append(1) or disconnect(*which)
+    )
+    earlier.path.unlink()
+    wait(lambda: client(kubelet) is not earlier)
+    assert (kubelet.admit(ONE).ids, dropped) == (["a"], [])

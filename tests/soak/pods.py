@@ -18,7 +18,7 @@ CAUSES = (
     *("has lost track", "context canceled"),  # the kubelet died amid admission or start
 )
 _PODS, _EVENTS = (f"/api/v1/namespaces/default/{kind}" for kind in ("pods", "events"))
-_RETRIED = 4  # the kubelet asks again only after a minute, which the soak does not wait for
+_RETRIED = 2  # the kubelet asks again only after a minute, which the soak does not wait for
 
 
 def prepare_cluster(node):

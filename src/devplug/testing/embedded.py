@@ -37,7 +37,7 @@ def hasten(settings: Settings) -> Settings:
     return dataclasses.replace(
         settings,
         kubelet=dataclasses.replace(settings.kubelet, timeouts=HASTY),
-        dra=settings.dra and dataclasses.replace(settings.dra, tick=HASTY.tick),
+        dra=settings.dra and dataclasses.replace(settings.dra, tick=HASTY.tick, handover=0.2),
         docker=settings.docker and dataclasses.replace(settings.docker, tick=HASTY.tick),
     )
 

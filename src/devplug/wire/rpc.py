@@ -1,5 +1,6 @@
 """gRPC over unix sockets. Messages are bytes, or of the classes made from the .proto files."""
 
+import asyncio
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -74,10 +75,12 @@ async def listen(path: Path, *services: "grpc.GenericRpcHandler") -> grpc.aio.Se
         server.add_insecure_port(address(path))
     except RuntimeError:
         raise OSError(f"cannot listen at {path}; is its directory writable?") from None
+    starting = asyncio.ensure_future(server.start())
     try:
-        await server.start()
+        await asyncio.shield(starting)  # gRPC logs a traceback if it is cancelled half-way
         path.chmod(0o600)
     except BaseException:
+        await asyncio.wait([starting])
         await server.stop(None)
         raise
     return server

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hashlib
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,10 @@ class Prepared(NamedTuple):
     cdi: Sequence[str]
 
 
+class _StillPrepared(Refusal):
+    """The earlier claim's pod is probably stopping."""
+
+
 class Preparer:
     def __init__(
         self,
@@ -42,13 +47,15 @@ class Preparer:
     ) -> None:
         self.resource, self.driver, self.node = resource, settings.driver(resource), node
         self._engine, self._specs, self._lock = engine, specs, asyncio.Lock()
-        self._leases = engine.leases
+        self._leases, self._settings = engine.leases, settings
         self._fetch = functools.partial(claims.fetch, api, self.driver, node)
         self._indexed: tuple[Pool, dict[str, str]] | None = None
         self.owners = OwnerTracker(resource, engine, settings, specs, self._fetch)
 
     async def prepare(self, owner: Owner) -> list[Prepared]:
         """Raises Refusal. A claim's allocations are made together or not at all."""
+        patience = min(self._settings.handover, self._engine.services.timing.hook_timeout)
+        deadline = time.monotonic() + patience
         try:
             claim = None
             try:
@@ -58,10 +65,13 @@ class Preparer:
                 # After an unprepare it is for a new pod, whose end could then not be seen.
                 if not _is_whole(held) or any(Notes.of(one).unprepared for one in held):
                     raise
-            async with self._lock:
-                if claim and not self._stands(owner, claim):
-                    await self._allocate(owner, claim)
-                return await self._deliver(owner)
+            while True:
+                try:
+                    return await self._prepare(owner, claim)
+                except _StillPrepared:  # after a refusal, the kubelet takes a minute to ask again
+                    if time.monotonic() > deadline:
+                        raise
+                await asyncio.sleep(self._settings.tick)
         except Refusal:
             self._engine.services.metrics.refusals[self.resource,] += 1
             raise
@@ -72,6 +82,12 @@ class Preparer:
             self._leases.note(held := self.owners.held(owner.id), unprepared=True)
             self.owners.wake.set()
             await self._leases.sync(held)  # the kubelet does not say it twice
+
+    async def _prepare(self, owner: Owner, claim: Claim | None) -> list[Prepared]:
+        async with self._lock:
+            if claim and not self._stands(owner, claim):
+                await self._allocate(owner, claim)
+            return await self._deliver(owner)
 
     def _stands(self, owner: Owner, claim: Claim) -> bool:
         """Whether the claim has its allocations already."""
@@ -140,7 +156,7 @@ class Preparer:
             if shared := sorted(ids.intersection(allocation.ids)):
                 await self.owners.review(record, wanted=True)
                 if record.state == "held":
-                    raise Refusal(
+                    raise _StillPrepared(
                         f"{self.resource} {some(shared)} is still prepared for "
                         f"{allocation.owner}; the kubelet will ask again"
                     )

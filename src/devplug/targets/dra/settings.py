@@ -25,6 +25,7 @@ class DraSettings:
     api: "Api | None" = None  # in place of the cluster that the environment names
     tick: float = 1.0  # between looks at a claim that is unprepared and still in use
     forgotten: float = 300.0  # the kubelet unprepares what it knows of within 60 s
+    handover: float = 10.0  # for an earlier claim's pod to stop; the kubelet allows a prepare 45 s
 
     @classmethod
     def of(

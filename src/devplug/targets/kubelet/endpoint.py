@@ -1,7 +1,8 @@
 """Keeps one resource registered with the kubelet, whatever happens to either side.
 
 The kubelet never dials again. So each loss, be it of the stream, the socket or the kubelet, is
-met in one way: stop the server, listen at a new path and register anew.
+met in one way: listen at a new path and register anew. A stream that still works is left open,
+since its end would make the devices unhealthy, and drop whichever client came after it.
 """
 
 import asyncio
@@ -26,6 +27,8 @@ from devplug.wire import rpc
 log = logging.getLogger("devplug")
 
 _STABLE = 2.0  # a registration that lasted this long resets the back-off
+_MAX_KEPT = 3  # earlier servers whose streams are open
+_DELETED, _OPTIONS = "its socket was deleted", "its options changed"
 
 
 class _Attempt:
@@ -33,6 +36,7 @@ class _Attempt:
 
     def __init__(self, wake: asyncio.Event, timeouts: Timeouts, pause: float) -> None:
         self.opened = self.ended = False
+        self.in_use = False  # it is being replaced, but the kubelet can still call it
         self.deadline = time.monotonic() + pause + timeouts.found  # for the stream to open
         self._wake, self._stream_within = wake, pause + timeouts.stream
 
@@ -68,6 +72,7 @@ class Endpoint:
         self.wake = asyncio.Event()
         self._settings, self._services, self._watcher = settings, services, watcher
         self._paths = socket_paths(settings.socket_dir, service.resource)
+        self._kept: list[grpc.aio.Server] = []
         self._direct, self._give_up = settings.route == "direct", give_up
 
     async def run(self) -> None:
@@ -90,6 +95,11 @@ class Endpoint:
                 pause = next(delays) + (0.05 if streamed else 0)
         finally:
             self._services.problems.forget("NotRegistered", self.service.resource)
+            await self._stop_servers()
+
+    async def _stop_servers(self) -> None:
+        while self._kept:
+            await self._kept.pop().stop(None)
 
     def _kubelet(self) -> object:
         """Changes when the kubelet restarts; None while there is nowhere to register."""
@@ -139,7 +149,11 @@ class Endpoint:
         finally:
             self._failures += attempt.ended
             self.registered = False
-            await server.stop(None)
+            self._kept.append(server)
+            if attempt.in_use and len(self._kept) <= _MAX_KEPT:
+                self._path.unlink(missing_ok=True)
+            else:
+                await self._stop_servers()
         return attempt.opened
 
     async def _register_and_hold(
@@ -151,14 +165,14 @@ class Endpoint:
             if self._kubelet() != kubelet:
                 return "the kubelet restarted"
             if socket is None or identity(self._path) != socket:
-                return "its socket was deleted"
+                return _DELETED
             return "the kubelet closed the stream" if attempt.ended else ""
 
         def outdated() -> str:
             if self.renewal_asked:
                 return "a signal asked for it"
             if self.service.options != options:  # the kubelet reads them only at registration
-                return "its options changed"
+                return _OPTIONS
             return "another instance that served it has gone" if siblings.one_has_gone() else ""
 
         resume = time.monotonic() + pause
@@ -182,6 +196,7 @@ class Endpoint:
         while not (why := lost() or outdated()):
             await woken(self.wake, POLL if siblings.need_polling() else 60)
         log.info("registering %s again: %s", resource, why)
+        attempt.in_use = self._direct and not attempt.ended and why in (_DELETED, _OPTIONS)
         return None
 
     def _report(self, why: str) -> None:
