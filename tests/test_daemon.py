@@ -221,6 +221,13 @@ def test_compat_generic_loads_nothing_heavy_and_leaves_openssl_importable():
     assert subprocess.check_output([sys.executable, "-c", script]) == b"\n"
 
 
+def test_the_quick_start_of_compat_generic_knows_every_flag_with_a_value():
+    from devplug.cli.compat.generic import command
+    from devplug.drop_in.generic import FLAGS
+
+    assert {one.opts[0] for one in command.params if not one.is_flag} == set(FLAGS)
+
+
 def test_serve_from_code_and_what_the_daemon_does_not_import(kubelet, machine):
     machine.add("/dev/video0")
     script = (

@@ -10,7 +10,8 @@ from stand_ins import RESOURCE, Hooked, Plain, client, wait
 
 from devplug import Device, Edits
 from devplug.daemon.settings import Settings
-from devplug.kubelet import paths, process
+from devplug.engine import runner
+from devplug.kubelet import directories
 from devplug.targets.kubelet.owners import OwnerTracker
 from devplug.testing import Kubelet, Rejected
 
@@ -141,15 +142,57 @@ def test_each_registration_has_a_new_path(kubelet):
     assert len([*kubelet.dir.glob("device-plugins/devplug-*.sock")]) == 1
 
 
-@pytest.mark.parametrize("kubelet", ["1.28"], indirect=True)
+@pytest.mark.parametrize("kubelet", ["1.27"], indirect=True)
 def test_cdi_names_that_the_kubelet_would_drop_are_refused(kubelet):
     names, annotations = ["example.com/card=0"], {"cdi.k8s.io/it": "example.com/card=1"}
     by_name = Device("a", edits=Edits(cdi=names))
     both = Device("b", edits=Edits(cdi=["example.com/card=1"], annotations=annotations))
     kubelet.serve(Plain(by_name), Plain(both, resource="example.com/both", name="both"))
-    with pytest.raises(Rejected, match=r"need Kubernetes 1\.29 or later; in place of cdi-cri"):
+    with pytest.raises(Rejected, match=r"need Kubernetes 1\.29 or later"):
         kubelet.admit(ONE)
     assert kubelet.admit({"example.com/both": 1}).edits.annotations == annotations
+
+
+@pytest.mark.parametrize(
+    ("kubelet", "env"), [("1.27", {"CARD": "0"}), ("1.28", {})], indirect=["kubelet"]
+)
+def test_cdi_names_that_may_be_needless_or_taken_are_a_problem(kubelet, serve, env):
+    daemon = serve(Plain(Device("a", edits=Edits(cdi=["example.com/card=0"], env=env))))
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    kubelet.admit(ONE)
+    assert "need Kubernetes 1.29" in daemon.problems("nothing")
+
+
+@pytest.mark.parametrize("root", ["kubelet", "docker-k8s", "k3s.service"])
+def test_a_pod_whose_cgroup_has_moved_keeps_its_device(
+    kubelet, machine, holding, monkeypatch, root
+):
+    _, plugin, pod = holding()
+    machine.add("/sys/fs/cgroup/cgroup.procs")
+    machine.run_pod(pod.uid, layout=f"{root}/kubepods/pod{{uid}}")
+    machine.end_pod(pod.uid)
+    settle(monkeypatch)
+    assert not plugin.calls["release"]
+
+
+def test_a_late_discovery_of_a_large_pool_does_not_undo_a_reload(kubelet, serve, monkeypatch):
+    monkeypatch.setattr(runner, "_LARGE", 0)
+    daemon = serve(earlier := Plain("old"), hook_timeout=0.2)
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    gate = earlier.hold("discover")
+    earlier.context.refresh()
+    wait(daemon.problems)
+    daemon.load(Plain("new"))
+    wait(lambda: "new" in kubelet.devices(RESOURCE))
+    ended, offer = [], runner.Runner._offer_at_once
+
+    async def spy(*arguments):
+        ended.append(await offer(*arguments))
+
+    monkeypatch.setattr(runner.Runner, "_offer_at_once", spy)
+    gate.set()
+    wait(lambda: ended)
+    assert daemon.inspect(lambda engine: [*engine.pool(RESOURCE).by_id]) == ["new"]
 
 
 def test_assigned_has_the_name_although_list_came_during_the_admission(kubelet, serve, monkeypatch):
@@ -181,10 +224,11 @@ def test_a_version_that_is_not_modelled_is_refused(version):
 def test_a_moved_root_is_found_and_keeps_the_standard_plugin_directory(kubelet, monkeypatch):
     standard, moved = kubelet.dir / "standard", kubelet.dir / "moved"
     (standard / "device-plugins").mkdir(parents=True)
-    for module in (paths, process):
-        monkeypatch.setattr(module, "STANDARD_ROOT", standard)
-    assert Settings.of(kubelet_dir=moved).kubelet.plugin_dir == moved / "device-plugins"
+    monkeypatch.setattr(directories, "STANDARD_ROOT", standard)
+    early = Settings.of(kubelet_dir=moved).kubelet
+    assert (early.plugin_dir, early.has_moved()) == (moved / "device-plugins", False)
     (moved / "pod-resources").mkdir(parents=True)
+    assert early.has_moved()
     assert Settings.of(kubelet_dir=moved).kubelet.plugin_dir == standard / "device-plugins"
     settings = Settings.of(kubelet_dir=standard).kubelet
     assert settings.pod_resources_socket().is_relative_to(standard)
@@ -195,6 +239,8 @@ def test_a_moved_root_is_found_and_keeps_the_standard_plugin_directory(kubelet, 
         listener.stdout.readline()
         assert settings.pod_resources_socket().is_relative_to(moved)
         assert settings.registry == moved / "plugins_registry"
+        (moved / "device-plugins").mkdir()  # left by an earlier devplug
+        assert Settings.of(kubelet_dir=moved).kubelet.plugin_dir == standard / "device-plugins"
         listener.communicate(b"\n")
 
 

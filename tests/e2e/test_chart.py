@@ -170,7 +170,7 @@ def test_only_the_rights_and_mounts_that_are_needed(values, paths, rights, privi
         ("1.33.0", {"target": "dra"}, "target: dra needs Kubernetes 1.34"),
         ("1.28.0", {"nodeGroups": True}, "nodeGroups needs Kubernetes 1.29"),
         (
-            "1.28.0",
+            "1.27.0",
             {"config": {"nvidia": {"flags": {"plugin": {"deviceListStrategy": "cdi-cri"}}}}},
             "cdi-cri needs Kubernetes 1.29",
         ),

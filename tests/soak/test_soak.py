@@ -126,6 +126,7 @@ def test_soak(node):
     assert made <= released
     assert [fate for fate in fates if "{" in fate] == []
     assert "crashed" not in logs
+    slacks = 1, 2, 9  # three earlier streams may be open, each with its socket
     assert all(
-        after <= before + slack for before, after, slack in zip(first, last, (1, 2, 3), strict=True)
+        after <= before + slack for before, after, slack in zip(first, last, slacks, strict=True)
     )

@@ -28,14 +28,12 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
   {{- fail (printf "target: dra needs Kubernetes 1.34 or later, and this is %s; use target: kubelet, or give helm template --kube-version" $version) }}
 {{- end }}
 {{- $groups := or .Values.nodeGroups (has "--node-groups" .Values.extraArgs) }}
-{{- if semverCompare "<1.29-0" $version }}
-  {{- $strategies := toJson $config.nvidia }}
-  {{- if and (contains "cdi-cri" $strategies) (not (contains "cdi-annotations" $strategies)) }}
-    {{- fail (printf "cdi-cri needs Kubernetes 1.29 or later, and this is %s; use cdi-annotations or envvar" $version) }}
-  {{- end }}
-  {{- if $groups }}
-    {{- fail (printf "nodeGroups needs Kubernetes 1.29 or later, and this is %s; give pods supplementalGroups" $version) }}
-  {{- end }}
+{{- $strategies := regexFindAll "cdi-cri|cdi-annotations|envvar|volume-mounts" (toJson $config.nvidia) -1 }}
+{{- if and (semverCompare "<1.28-0" $version) (eq (join "," $strategies) "cdi-cri") }}
+  {{- fail (printf "cdi-cri needs Kubernetes 1.29, or 1.28 with a feature gate, and this is %s; use cdi-annotations or envvar" $version) }}
+{{- end }}
+{{- if and $groups (semverCompare "<1.29-0" $version) }}
+  {{- fail (printf "nodeGroups needs Kubernetes 1.29 or later, and this is %s; give pods supplementalGroups" $version) }}
 {{- end }}
 {{- if contains "watcher" (toJson .Values.extraArgs) }}
   {{- $_ := set $paths (print $kubelet "/plugins_registry") "dir" }}

@@ -13,7 +13,7 @@ import click
 
 from devplug.cli import daemon_socket, options, tables
 from devplug.daemon import defaults
-from devplug.kubelet import paths
+from devplug.kubelet.directories import plugin_dir
 from devplug.model.errors import Refusal
 
 
@@ -24,8 +24,8 @@ from devplug.model.errors import Refusal
 @options.output
 def command(kubelet_dir: str | None, state_dir: str | None, socket: str, output: str) -> None:
     """Show the pools, health and owners of this machine's daemons. Exits 1 unless all are ready."""
-    plugin_dir = paths.plugin_dir(defaults.path("kubelet_dir", kubelet_dir))
-    directories = defaults.status_dirs(plugin_dir, defaults.path("state_dir", state_dir))
+    plugins = plugin_dir(defaults.path("kubelet_dir", kubelet_dir))
+    directories = defaults.status_dirs(plugins, defaults.path("state_dir", state_dir))
     answers: list[Any] = []
     stuck: list[Refusal] = []
     private: list[Refusal] = []

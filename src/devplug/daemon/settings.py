@@ -10,7 +10,7 @@ from typing import Any, Self
 from devplug.daemon import defaults
 from devplug.engine.core import Engine
 from devplug.engine.services import Timing
-from devplug.kubelet import paths
+from devplug.kubelet import directories
 from devplug.model.errors import BadInput, suggest
 from devplug.targets.dra.settings import CDI_DIR, DraSettings
 from devplug.targets.host.settings import DockerSettings
@@ -79,7 +79,7 @@ class Settings:
             state_dir=defaults.path("state_dir", state_dir),
             kubelet=KubeletSettings(
                 kubelet_dir=kubelet,
-                plugin_dir=plugin_dir or paths.plugin_dir(kubelet),
+                plugin_dir=plugin_dir or directories.plugin_dir(kubelet),
                 route=registration,
                 group_specs=Path(cdi_dir or CDI_DIR).absolute() if groups_by_cdi else None,
             ),

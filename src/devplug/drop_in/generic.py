@@ -17,7 +17,7 @@ from devplug.drivers.generic import Generic, compat
 from devplug.drivers.generic.schema import DEFAULT_DOMAIN, Resource, Section
 from devplug.engine.core import Engine
 from devplug.engine.metrics import Labels, family
-from devplug.kubelet import paths
+from devplug.kubelet import directories
 from devplug.kubelet.checkpoint import load
 from devplug.model.errors import BadInput, ConfigError, suggest
 from devplug.plugin import Plugin
@@ -74,7 +74,7 @@ def _settings(document: Document, flags: dict[str, str]) -> Settings:
         raise BadInput(f"unknown log level {level!r}; {suggest(level, levels)}")
     logs.configure("json", "debug" if level == "all" else level, sys.stdout)
     kubelet_dir = defaults.path("kubelet_dir", flags.get("kubelet_dir"))
-    plugin_dir = Path(directory).absolute() if directory else paths.plugin_dir(kubelet_dir)
+    plugin_dir = Path(directory).absolute() if directory else directories.plugin_dir(kubelet_dir)
     settings = Settings.of(
         root=flags.get("root"),
         kubelet_dir=kubelet_dir,

@@ -148,20 +148,23 @@ class Runner:
             self.allocator.hook_lock.release()
 
     async def _discover(self) -> tuple[Inventory, Resolved]:
+        asked = self.hooks.plugin
         found = inventory(self.name, await self.hooks.finish("discover") if self.wanted else [])
-        if self.is_current and self.inventory and found.size > _LARGE:
-            await self._offer_at_once(found, self.inventory)
+        if self.inventory and found.size > _LARGE:
+            await self._offer_at_once(asked, found, self.inventory)
         listed = (host_paths(one) for pool in found.pools.values() for one in pool.devices)
         held = [one.footprint.paths for one in self._engine.holders() if one.footprint]
         paths = chain.from_iterable(chain(listed, held))
         return found, await tasks.in_thread(lambda: self._engine.machine.resolve(paths))
 
-    async def _offer_at_once(self, found: Inventory, earlier: Inventory) -> None:
+    async def _offer_at_once(self, asked: Plugin, found: Inventory, earlier: Inventory) -> None:
         """The paths of known devices are resolved again afterwards, and for each allocation."""
         if found == earlier:
             return
         paths = {path for one in found.new_since(earlier) for path in host_paths(one)}
         resolved = await tasks.in_thread(lambda: self._engine.machine.resolve(paths))
+        if not (self.is_current and asked is self.wanted):  # a reload has overtaken the call
+            return
         self.inventory, self.resolved = found, {**self.resolved, **resolved}
         self._engine.survey()
         await asyncio.sleep(_SENT)

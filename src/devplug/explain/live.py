@@ -14,8 +14,8 @@ import grpc
 from devplug.explain import kubelet_config
 from devplug.explain.node_file import Description
 from devplug.kubelet import checkpoint
-from devplug.kubelet.paths import CHECKPOINT, plugin_dir
-from devplug.kubelet.process import running_root
+from devplug.kubelet.directories import plugin_dir, running_root
+from devplug.kubelet.paths import CHECKPOINT
 from devplug.linux import numa, sysfs
 from devplug.linux.cgroups import PodCgroup
 from devplug.model.errors import BadInput

@@ -4,7 +4,6 @@ import os
 import socket
 from pathlib import Path
 
-from devplug.kubelet.paths import STANDARD_ROOT
 from devplug.linux.sockets import peer
 
 
@@ -27,12 +26,3 @@ def listener(path: Path, root: Path = Path("/")) -> tuple[Path | None, dict[str,
             name, equals, value = word[2:].partition("=")
             flags[name.replace("_", "-")] = value if equals else following
     return process, flags
-
-
-def running_root(root: Path) -> Path:
-    """In place of the standard root, that of the running kubelet, if devplug can reach it."""
-    if root != STANDARD_ROOT:
-        return root
-    _, flags = listener(root / "device-plugins/kubelet.sock")
-    named = Path(flags.get("root-dir") or root)
-    return named if named.is_absolute() and os.path.isdir(named / "pod-resources") else root

@@ -2,10 +2,14 @@
 
 import re
 
-_FIRST_WITH_CDI = 58  # Kubernetes 1.29 has grpc-go 1.58, and the last patches of 1.28 have 1.56
+# Kubernetes 1.28 takes CDI names behind a feature gate, and 1.29 always. They begin with these
+# versions of grpc-go, but late patches of 1.25 to 1.27 have 1.56 too.
+_MAYBE_CDI, _SURELY_CDI = 54, 58
 
 
-def takes_cdi_names(user_agent: str) -> bool:
-    """An older one drops them in silence, and starts the container without its devices."""
+def takes_cdi_names(user_agent: str) -> bool | None:
+    """None if that cannot be told. A kubelet that does not take them drops them in silence."""
     found = re.match(r"grpc-go/1\.(\d+)", user_agent)
-    return not found or int(found[1]) >= _FIRST_WITH_CDI
+    if not found or int(found[1]) >= _SURELY_CDI:
+        return True
+    return None if int(found[1]) >= _MAYBE_CDI else False

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+_USUAL = "kubepods", "kubepods.slice"
 _TIERS = "burstable", "besteffort"
 _MAX_DEPTH = 2  # of a kubelet's cgroupRoot; kind's is /kubelet
-_FOREIGN = re.compile(r"kubepods|\.scope$|\.service$|^(docker|lxc)")
+_FOREIGN = re.compile(r"\.scope/|/(docker|lxc)/")  # a container's, with a kubelet of its own
 
 
 class PodCgroup:
@@ -17,24 +18,31 @@ class PodCgroup:
 
     def in_sight(self) -> bool:
         """Whether the pod's absence means anything."""
-        return any(_roots(self._top))
+        return any(not _FOREIGN.search(one, len(self._top)) for one in _roots(self._top))
 
     def exists(self) -> bool:
         """The kubelet makes it right after the pod's admission."""
-        if self._counter:
-            return os.path.exists(self._counter)
-        places = (place for pods in _roots(self._top) for place in _places(pods, self._uid))
-        self._counter = next(filter(os.path.exists, (f"{one}/pids.current" for one in places)), "")
-        return bool(self._counter)
+        return any(self._counters())
 
     def has_processes(self) -> bool:
         """False also where the host's cgroups are out of sight, so False alone proves nothing."""
-        try:
-            return self.exists() and int(Path(self._counter).read_bytes()) > 0
-        except FileNotFoundError:
-            return False
-        except (OSError, ValueError):  # in doubt, it is still there
-            return True
+        for counter in self._counters():
+            try:
+                if int(Path(counter).read_bytes()):
+                    self._counter = counter
+                    return True
+            except FileNotFoundError:
+                continue
+            except (OSError, ValueError):  # in doubt, it is still there
+                return True
+        return False
+
+    def _counters(self) -> Iterator[str]:
+        """Where it was last comes first. It moves if the kubelet's settings change."""
+        if self._counter and os.path.exists(self._counter):
+            yield self._counter
+        places = (place for pods in _roots(self._top) for place in _places(pods, self._uid))
+        yield from filter(os.path.exists, (f"{one}/pids.current" for one in places))
 
 
 def _places(pods: str, uid: str) -> Iterator[str]:
@@ -60,12 +68,11 @@ def _roots(top: str) -> Iterator[str]:
 
 
 def _children(group: str) -> list[str]:
-    """Not what holds pods, or a container or service, whose cgroups may be another kubelet's."""
     if not os.path.exists(f"{group}/cgroup.procs"):  # the directory of v1's hierarchies
         return []
     try:
         with os.scandir(group) as entries:  # most are files, and it tells so without a stat
-            return [one.path for one in entries if one.is_dir() and not _FOREIGN.search(one.name)]
+            return [one.path for one in entries if one.is_dir() and one.name not in _USUAL]
     except OSError:
         return []
 

@@ -7,6 +7,7 @@ _OLDEST = 25
 
 
 class Generation(NamedTuple):
+    user_agent: str
     takes_cdi_names: bool
     keeps_last_admitted: bool  # its devices are not reclaimed until another pod is admitted
     lists_finished_pods: bool
@@ -17,8 +18,5 @@ class Generation(NamedTuple):
         found = re.fullmatch(r"v?1\.(\d{1,3})(\.\d+)?", str(version))
         if not found or (minor := int(found[1])) < _OLDEST:
             raise ValueError(f'version must be text such as "1.34", from 1.25 on, not {version!r}')
-        return cls(minor >= 29, minor <= 31, minor <= 33, minor >= 37)
-
-    @property
-    def user_agent(self) -> str:
-        return "grpc-go/1.72.1" if self.takes_cdi_names else "grpc-go/1.56.3"
+        grpc = "1.72.1" if minor >= 29 else "1.56.3" if minor == 28 else "1.47.0"
+        return cls(f"grpc-go/{grpc}", minor >= 29, minor <= 31, minor <= 33, minor >= 37)

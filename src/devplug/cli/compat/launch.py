@@ -11,7 +11,7 @@ from devplug import __version__
 from devplug.cli.compat.go_flags import Flags
 from devplug.daemon import defaults, process
 from devplug.daemon.settings import Settings
-from devplug.kubelet import paths
+from devplug.kubelet import directories
 from devplug.plugin import Plugin
 
 
@@ -41,7 +41,7 @@ def kubelet_dir(flags: Flags) -> Path:
 
 
 def settings(flags: Flags, plugin_dir: Path | None = None, **more: Any) -> Settings:
-    plugin_dir = plugin_dir or paths.plugin_dir(kubelet_dir(flags))
+    plugin_dir = plugin_dir or directories.plugin_dir(kubelet_dir(flags))
     common: dict[str, Any] = {
         "root": flags.value("root"),
         "kubelet_dir": kubelet_dir(flags),

@@ -110,6 +110,10 @@ class Endpoint:
 
     async def _find_kubelet(self) -> object:
         while (kubelet := self._kubelet()) is None:
+            if self._settings.has_moved():
+                self._give_up(
+                    "the kubelet has device-plugins outside its root; start devplug again"
+                )
             missing = self._settings.kubelet_socket if self._direct else self._settings.socket_dir
             try:
                 missing.stat()

@@ -44,7 +44,6 @@ class Service:
         self._offer: Offer | None = None
         self._listed: Offer | None = None  # the same, if all of it is in the list
         self._list = b""
-        self._takes_cdi_names = True
         self._streams: set[asyncio.Event] = set()
         self._resent: set[asyncio.Event] = set()
         for counter in (self._metrics.allocations, self._metrics.refusals):
@@ -118,8 +117,6 @@ class Service:
             self._streams.discard(changed)
 
     async def _options(self, _: bytes, call: Call) -> bytes:
-        metadata = dict[str, Any](call.invocation_metadata() or ())
-        self._takes_cdi_names = takes_cdi_names(metadata.get("user-agent", ""))
         return self.options.encoded()
 
     async def _prefer(self, request: bytes, call: Call) -> bytes:
@@ -150,12 +147,12 @@ class Service:
         asks = [Ask(self.resource, ids) for ids in messages.ids_by_container(request)]
         try:
             with self._ownership.pod_resources.admission():
-                return await self._lease(asks) if asks else b""
+                return await self._lease(asks, call) if asks else b""
         except Refusal as error:
             self._metrics.refusals[self.resource,] += 1
             await _fail(call, error)
 
-    async def _lease(self, asks: list[Ask]) -> bytes:
+    async def _lease(self, asks: list[Ask], call: Call) -> bytes:
         engine, resource, ownership, answer = self._engine, self.resource, self._ownership, b""
         durable, offer = engine.runner(resource).durable, Offer(engine.pool(resource))
         if durable and len(asks) > _MAX_CONTAINERS:
@@ -171,11 +168,9 @@ class Service:
         def finish(edits: list[Edits]) -> list[Edits]:
             nonlocal answer
             given = [*map(ownership.groups, edits)] if ownership.groups else edits
-            if not self._takes_cdi_names and any(map(messages.needs_cdi_names, given)):
-                raise Refusal(
-                    f"{resource} is given by CDI names, which need Kubernetes 1.29 or later; in "
-                    "place of cdi-cri use cdi-annotations or envvar, and leave out --node-groups"
-                )
+            for one in given:
+                if one.cdi:
+                    self._check_cdi(one, call)
             answer = messages.allocate_response(given)
             return edits
 
@@ -184,6 +179,23 @@ class Service:
             ownership.pod_resources.answered(resource, ask.ids)
         ownership.allocated()
         return answer
+
+    def _check_cdi(self, edits: Edits, call: Call) -> None:
+        metadata = dict[str, Any](call.invocation_metadata() or ())
+        takes, problems = (
+            takes_cdi_names(metadata.get("user-agent", "")),
+            self._engine.services.problems,
+        )
+        if takes or not messages.needs_cdi_names(edits):
+            return problems.clear("CdiUnsupported", self.resource)
+        why = (
+            f"{self.resource} gives CDI names, which need Kubernetes 1.29 or later; upgrade, or "
+            "give nodes, variables or annotations (for NVIDIA, a strategy other than cdi-cri)"
+        )
+        problems.report("CdiUnsupported", self.resource, why, "nothing")
+        if takes is False and messages.has_only_cdi_names(edits):
+            raise Refusal(why)
+        return None
 
     async def _pre_start(self, request: bytes, call: Call) -> bytes:
         leases, ids = self._engine.leases, messages.ids_to_start(request)

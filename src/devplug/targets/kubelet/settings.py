@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from devplug.kubelet.directories import plugin_dir, running_root
 from devplug.kubelet.paths import CHECKPOINT
-from devplug.kubelet.process import running_root
 from devplug.kubelet.timeouts import Timeouts
 from devplug.model.edits import Edits
 
@@ -42,6 +42,11 @@ class KubeletSettings:
     def pod_resources_socket(self) -> Path:
         """Asked each time, since the kubelet may start after devplug."""
         return running_root(self.kubelet_dir) / "pod-resources/kubelet.sock"
+
+    def has_moved(self) -> bool:
+        """Whether a kubelet that started after devplug keeps device-plugins/ elsewhere."""
+        assumed = self.plugin_dir == self.kubelet_dir / "device-plugins"
+        return assumed and plugin_dir(self.kubelet_dir) != self.plugin_dir
 
     @property
     def registry(self) -> Path:
