@@ -20,6 +20,9 @@ class ApiServer:
             one["name"] for spec in specs if spec["driver"] == driver for one in spec["devices"]
         ]
 
+    def is_up_since(self, when):
+        return self._away_until < when
+
     def go_away(self):
         self._world.note("the API server is away")
         self._away_until = now() + self._world.chance.uniform(0, 20)

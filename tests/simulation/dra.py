@@ -147,6 +147,7 @@ class Cluster:
             if claim.cdi is not None:
                 return True
             names, pods = [], [one for one in claim.pods if one.uid in claim.reserved]
+            began = now()
             owner.ask()
             self._void(owner)
             for driver in _drivers(claim.results):
@@ -159,7 +160,7 @@ class Cluster:
             if not owner.grants or env != claim.env:
                 owner.grants, claim.env = [], env
                 self._world.judge.give(owner, env)
-            for one in pods:
+            for one in pods if self._api.is_up_since(began) else ():
                 one.known = True
             return True
 

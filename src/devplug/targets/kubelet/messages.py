@@ -123,11 +123,6 @@ def needs_cdi_names(edits: Edits) -> bool:
     return not annotated.issuperset(edits.cdi)
 
 
-def has_only_cdi_names(edits: Edits) -> bool:
-    """With CDI, NVIDIA's variable says "void"."""
-    return not (edits.nodes or edits.mounts or {*edits.env.values()} - {"void", ""})
-
-
 def given_nodes(answer: str) -> Edits | None:
     """From a container's answer as the checkpoint has it, which may be any plugin's."""
     try:

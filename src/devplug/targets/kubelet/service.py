@@ -193,7 +193,7 @@ class Service:
             "give nodes, variables or annotations (for NVIDIA, a strategy other than cdi-cri)"
         )
         problems.report("CdiUnsupported", self.resource, why, "nothing")
-        if takes is False and messages.has_only_cdi_names(edits):
+        if takes is False and not (edits.nodes or edits.mounts or edits.env):
             raise Refusal(why)
         return None
 
