@@ -9,12 +9,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from e2e.cluster import control_kubelet, kubectl, until
+from e2e.cluster import control_kubelet, kubectl
 from e2e.docker_host import DockerHost, install_runtimes
 from e2e.recorder_rig import Rig
 from processes import Daemons
-
-from devplug.linux.cgroups import PodCgroup
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,10 +56,7 @@ def daemons(tmp_path):
     yield started
     started.close()
     control_kubelet("start")
-    uids = kubectl("get", "pods", "-o=jsonpath={.items[*].metadata.uid}").split()
     kubectl("delete", "pods", "--all", "--grace-period=1")
-    # Until then, the next test's daemon would hold their hardware back.
-    until(lambda: not any(PodCgroup(Path("/"), uid).exists() for uid in uids))
 
 
 @pytest.fixture

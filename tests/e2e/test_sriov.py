@@ -10,7 +10,8 @@ from machines import Machine
 
 @pytest.fixture
 def serve(daemons, tmp_path):
-    Machine(tmp_path / "root").unpack_real_sysfs()
+    (machine := Machine(tmp_path / "root")).unpack_real_sysfs()
+    machine.link("/sys/fs/cgroup", "/sys/fs/cgroup")  # which shows that earlier tests' pods ended
 
     def start(pools, *flags):
         (path := tmp_path / "node").write_text(json.dumps({"resourceList": pools}))

@@ -231,6 +231,8 @@ class Cluster:
             self._cgroups[pod.uid] = False
         if not any(self._cgroups.get(one.uid) for one in pod.claim.pods):
             pod.owner.stop()
+            if pod.claim.cdi is None:
+                self._void(pod.owner)
 
     def _delete(self):
         if pod := self._any_live():
@@ -272,8 +274,7 @@ class Cluster:
 
     def _stopped(self, pod):
         self._halt(pod)
-        unprepared = pod.claim.cdi is None  # its other pods must wait for a new answer
-        if not pod.owner.opened and (unprepared or not pod.owner.may_start):
+        if not (pod.owner.opened or pod.owner.may_start):
             self._world.judge.end(pod.owner)
 
     def _unreserve(self, pod):
