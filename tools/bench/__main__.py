@@ -109,6 +109,8 @@ def _print(pairs: list[Pair]) -> None:
 
 
 def _cell(own: float, peer: float) -> str:
+    if not peer:
+        return f"{_round(own)} / 0"
     ratio = f"{_round(own / peer)} times" if own >= peer else f"1/{_round(peer / max(own, 1e-3))}"
     return f"{_round(own)} / {_round(peer)} ({ratio})"
 
