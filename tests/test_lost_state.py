@@ -4,9 +4,11 @@ import shutil
 import threading
 
 import pytest
+from stand_ins import RESOURCE, Hooked, Plain, wait
 from tables.lifecycle import CHANGES, hold_one
 
 from devplug.ledger.store import Store
+from devplug.testing import Rejected
 
 
 def state_dir(world):
@@ -104,3 +106,22 @@ def test_an_old_backup_of_the_ledger_frees_nothing(world, tmp_path):
 def test_a_plugin_that_finds_nothing_is_a_problem(world):
     world.serve()
     world.wait(lambda: "rig has found no devices" in " ".join(world.status()["problems"]), "it")
+
+
+def test_an_id_is_not_given_by_its_resources_next_plugin_during_its_release(kubelet, serve):
+    first = serve(earlier := Hooked("a", name="earlier"), drain=0.1)
+    wait(lambda: kubelet.allocatable(RESOURCE))
+    gate = earlier.hold("release")
+    kubelet.delete(kubelet.admit({RESOURCE: 1}))
+    wait(lambda: earlier.calls["release"])
+    first.stop()
+    gate.set()
+    again, later = Hooked(name="earlier"), Plain("a", name="later")
+    again.errors["discover"], gate = OSError("asleep"), again.hold("release")
+    serve(later, again)
+    try:
+        wait(lambda: again.calls["release"] and kubelet.allocatable(RESOURCE))
+        with pytest.raises(Rejected, match="is still held"):
+            kubelet.admit({RESOURCE: 1})
+    finally:
+        gate.set()

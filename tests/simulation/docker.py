@@ -214,8 +214,12 @@ class Docker:
         """Left out: one that starts under a running daemon, where it would race each launch."""
         world, judge = self._world, self._judge
         waits = any(one.client and not one.opened for one in self.owners.values())
-        if world.daemon.process or waits or judge.unreleased or not self._dockerd.up:
+        if waits or judge.unreleased or not self._dockerd.up:
             return
+        if world.daemon.process:
+            world.note("crash: before a container starts outside devplug")
+            world.daemon.kill()
+            world.restart_later()
         used = {access.node for owner in judge.owners for access in owner.reach()}
         if free := sorted({*world.hardware.nodes.values()} - used):
             launch = Launch(next(self._numbers), "outsider", {}, world.hardware)
@@ -226,3 +230,4 @@ class Docker:
             judge.owners.append(launch)
             self._dockerd.create(launch.name, paths=free[:1])
             self._start(launch)
+            self._dockerd.go_away()  # so that the daemon starts unaware of it
