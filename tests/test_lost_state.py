@@ -125,3 +125,15 @@ def test_an_id_is_not_given_by_its_resources_next_plugin_during_its_release(kube
             kubelet.admit({RESOURCE: 1})
     finally:
         gate.set()
+
+
+@pytest.mark.parametrize("world", ["kubelet"], indirect=True)
+def test_without_its_copies_a_pod_keeps_its_node_through_a_new_resource_and_id(world):
+    owner = hold_one(world, "Untracked")
+    world.stop()
+    for directory in list(state_dir(world).parent.rglob("*held")):
+        shutil.rmtree(directory)
+    world.serve(world.device("b", "tty", resource="modem"))
+    world.offers(modem=0)
+    owner.end()
+    world.offers(modem=1)

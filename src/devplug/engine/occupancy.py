@@ -7,6 +7,7 @@ from devplug.engine.surroundings import Machine, Use
 from devplug.ledger.records import Record
 from devplug.model.device_index import DeviceIndex, host_paths
 from devplug.model.devices import Device, Pool
+from devplug.model.edits import Edits
 from devplug.model.footprint import Footprint, Resolved, as_spelt, conflict, grown, shared, united
 from devplug.model.names import some
 
@@ -85,6 +86,12 @@ class Occupancy:
         more = shared(paths)._replace(paths=frozenset(paths))
         by_ids = self.index.traces(record.plugin, unknown)
         return united([footprint, by_ids, grown(more, more, resolved)])
+
+    def guessed(self, ids: Iterable[str], given: Edits | None) -> Footprint:
+        """Of a holder whose resource no plugin has, from its IDs and what it was given."""
+        paths = [node.host_path for node in given.nodes] if given else []
+        resolved = (name for path in paths for name in self._resolved.get(path, ()))
+        return united([self.index.traces("", ids), shared((*paths, *resolved))])
 
     def moved(self, record: Record) -> str:
         """Why the nodes that its owner was given are no longer those of its devices, or ""."""

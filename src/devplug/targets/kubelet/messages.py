@@ -123,6 +123,7 @@ def needs_cdi_names(edits: Edits) -> bool:
     return not annotated.issuperset(edits.cdi)
 
 
+@functools.lru_cache(maxsize=256)
 def given_nodes(answer: str) -> Edits | None:
     """From a container's answer as the checkpoint has it, which may be any plugin's."""
     try:

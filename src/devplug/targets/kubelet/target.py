@@ -14,6 +14,7 @@ from devplug.linux.sockets import check_room, socket_name
 from devplug.linux.watch import Watcher
 from devplug.targets.kubelet.endpoint import Endpoint
 from devplug.targets.kubelet.handover import Handover
+from devplug.targets.kubelet.messages import given_nodes
 from devplug.targets.kubelet.owners import OwnerTracker
 from devplug.targets.kubelet.pods import PodIndex
 from devplug.targets.kubelet.service import Ownership, Service
@@ -57,7 +58,7 @@ class KubeletTarget(Target):
         """A pod's resource may have been renamed while no daemon had a record of it."""
         for entry in self._index.unserved:
             why = f"held under another name, in {entry.resource}, by the pod {entry.pod}"
-            footprint = self._engine.occupancy.index.traces("", entry.ids)
+            footprint = self._engine.occupancy.guessed(entry.ids, given_nodes(entry.answer))
             yield Use(footprint, why, partial(self._is_left_over, entry))
 
     def in_use(self, running: bool) -> Mapping[str, Set[str]]:
