@@ -60,7 +60,7 @@ def test_cdi_delivers_two_pools_to_one_container_even_after_the_daemon_has_gone(
     assert pod.run("ls /dev/vfio").split() == ["22", "29", "vfio"]
 
 
-def test_a_renamed_pool_gets_a_pods_vf_only_when_the_pod_has_ended(serve):
+def test_a_renamed_pool_gets_a_pods_vf_only_when_the_pod_has_ended(serve, tmp_path):
     serve([{"resourceName": "old", "selectors": {"drivers": ["igbvf"]}}])
     pod = Pod("holder", {"intel.com/old": 2}).reach("Running")
     (tmp_path / "node").write_text((tmp_path / "node").read_text().replace("old", "new"))
