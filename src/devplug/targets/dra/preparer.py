@@ -102,7 +102,15 @@ class Preparer:
         same = held == {request: sorted(ask.devices) for request, ask in claim.asks.items()}
         if not any(map(self.owners.is_in_use, earlier)):
             # Out of sight, a pod may still run on the nodes that have moved.
-            return same and not (any(one.moved for one in earlier) and self.owners.sees_processes())
+            # After an unprepare this is for a new pod, so the engine must check the devices again.
+            stale = any(one.moved or Notes.of(one).unprepared for one in earlier)
+            if not same or (stale and self.owners.sees_processes()):
+                return False
+            offer = self._engine.offer(self.resource)
+            for record in (one for one in earlier if Notes.of(one).unprepared):
+                offer.devices(record.allocation.ids)
+                offer.check(record.allocation.ids)
+            return True
         if not same:
             raise Refusal(f"{owner} has other devices now, and a pod still runs on the old")
         return True
